@@ -1,0 +1,1 @@
+"""The profile options: their values, their layers, and the `Profile` that holds them."""

@@ -1,0 +1,110 @@
+"""What to profile, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchx_prof.errors import BadInput
+from torchx_prof.options import layers
+from torchx_prof.options.table import OPTIONS
+from torchx_prof.options.values import Numbers, spell_numbers
+
+
+@dataclass(frozen=True, init=False)
+class Profile:
+    """The profile options, resolved and checked when it is built.
+
+    An option that is left out or None comes from `TORCHX_PROF_<NAME>`, else from the `config` file, else
+    from its default. An empty value (`[]`, `""`) is a value.
+    """
+
+    backend: str
+    steps: str
+    ranks: Numbers
+    gpu_metrics: str
+    metrics_nodes: Numbers
+    trace: list[str]
+    cuda_graph_trace: str
+    nsys: str | None
+    nsys_args: list[str]
+    record_shapes: bool
+    with_stack: bool
+    profile_memory: bool
+    with_flops: bool
+    cpu_activity: bool
+    gzip: bool
+    adopt: list[str]
+    layers: str
+    tensor_stats: list[str]
+    after: str
+    roles: list[str]
+    strict: bool
+    out: str | None
+    scratch: str | None
+    save_timeout: int
+    sbatch_args: list[str]
+    srun_args: list[str]
+    config: str | None
+    # Each option's layer: `default`, `file`, `env` or `flag`.
+    sources: dict[str, str] = field(init=False, compare=False, repr=False)
+
+    def __init__(self, **options: object) -> None:
+        resolved, sources = layers.resolve(options)
+        vars(self).update(resolved, sources=sources)
+        self._check()
+
+    def replace(self, **options: object) -> Profile:
+        """A copy with these options changed. Neither the file nor the environment is read again."""
+        return Profile.from_json({**self.to_json(), **{k: v for k, v in options.items() if v is not None}})
+
+    def to_json(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in OPTIONS}
+        return {
+            **options,
+            "ranks": spell_numbers(self.ranks),
+            "metrics_nodes": spell_numbers(self.metrics_nodes),
+        }
+
+    @classmethod
+    def from_json(cls, options: Mapping[str, object]) -> Profile:
+        """Exactly these options, whatever the environment of the node that reads them."""
+        profile = cls.__new__(cls)
+        for name, option in OPTIONS.items():
+            vars(profile)[name] = layers.parse(name, options.get(name, option.default))
+        vars(profile)["sources"] = dict.fromkeys(OPTIONS, "flag")
+        profile._check()
+        return profile
+
+    @property
+    def window_count(self) -> int:
+        return self.steps.count(",") + 1
+
+    def check_fits(self, nodes: int, world_size: int) -> None:
+        for name, what, count in (("ranks", "rank", world_size), ("metrics_nodes", "node", nodes)):
+            chosen = getattr(self, name)
+            if chosen != "all" and chosen and chosen[-1] >= count:
+                raise BadInput(
+                    f"{name}={spell_numbers(chosen)!r}: {what} {chosen[-1]} is outside the job. "
+                    f"Choose from 0 to {count - 1}."
+                )
+
+    def _check(self) -> None:
+        if self.backend == "torch" and self.steps == "api":
+            raise BadInput("steps='api' needs backend=nsys. With backend=torch, give steps like 10:15.")
+        if self.after == "exit" and self.steps in ("all", "api"):
+            raise BadInput(
+                f"after='exit' needs a last step, which steps={self.steps!r} lacks. Give steps like 10:15."
+            )
+        if self.tensor_stats and not self.layers:
+            raise BadInput(
+                f"tensor_stats={','.join(self.tensor_stats)!r} has no module to measure. "
+                "Name some with `layers`, like 'blocks\\.\\d+$'."
+            )
+
+
+def checked_profile(profile: object) -> Profile:
+    if profile is not None and not isinstance(profile, Profile):
+        raise BadInput(f"profile={profile!r} is not a Profile. Give one like Profile(steps='10:15').")
+    return profile or Profile()

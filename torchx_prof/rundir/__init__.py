@@ -1,0 +1,1 @@
+"""The run folder's format. Launching and analysis meet only here."""

@@ -1,0 +1,93 @@
+"""Where each file of a run lives, and how a run folder is opened."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torchx_prof.errors import BadInput
+from torchx_prof.rundir.atomic import create_json, write_json
+from torchx_prof.rundir.status import FileKind, RankStatus
+
+FORMAT = 1
+
+
+class RunDir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.manifest_path = self.path / "run.json"
+        self.html_report = self.path / "report.html"
+        self.job_path = self.path / "job.json"
+        self.runtime = self.path / "runtime.zip"
+        self.calls = self.path / "submitit"
+
+    def holds_run(self) -> bool:
+        return os.path.isfile(self.manifest_path)
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """`run.json`: format, id, name, world_size, options and versions."""
+        try:
+            manifest = json.loads(self.manifest_path.read_bytes())
+            version, _, _ = int(manifest["format"]), int(manifest["world_size"]), manifest["id"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInput(
+                f"{self.path} is not a run folder: it has no run.json. "
+                "Give the folder that was printed when the job was submitted."
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BadInput(
+                f"{self.manifest_path} cannot be read ({error!r}). "
+                "Restore it, or give the trace files themselves to `torchx-prof report`."
+            ) from None
+        if version > FORMAT:
+            raise BadInput(f"{self.path} has format {version}, and this release reads {FORMAT}. Upgrade it.")
+        return dict(manifest)
+
+    def attempts(self) -> list[int]:
+        found = (re.fullmatch(r"attempt-(\d+)", name) for name in os.listdir(self.path))
+        return sorted(int(match[1]) for match in found if match)
+
+    def attempt(self, number: int | None = None) -> Attempt:
+        """The given attempt, or the latest."""
+        return Attempt(self, max(self.attempts(), default=0) if number is None else number)
+
+
+class Attempt:
+    """One start of the job. Each requeue gets the next number."""
+
+    def __init__(self, run: RunDir, number: int) -> None:
+        self.run = run
+        self.number = number
+        self.path = run.path / f"attempt-{number}"
+
+    def file_path(self, kind: FileKind, window: int, rank: int, host: str, suffix: str) -> Path:
+        # Traces sit alone in their folder, because HTA reads every JSON file that it finds there.
+        folder = "traces" if kind == "trace" else "data"
+        return self.path / f"window-{window}" / folder / f"rank{rank}.{host}.{suffix}"
+
+    def _status_path(self, rank: int) -> Path:
+        return self.path / "status" / f"rank{rank}.json"
+
+    def create_status(self, status: RankStatus) -> bool:
+        """False where the rank has taken part in this attempt before."""
+        return create_json(self._status_path(status.rank), status.to_json())
+
+    def write_status(self, status: RankStatus) -> None:
+        write_json(self._status_path(status.rank), status.to_json())
+
+    def status(self, rank: int) -> RankStatus:
+        try:
+            return RankStatus.from_json(json.loads(self._status_path(rank).read_bytes()))
+        except FileNotFoundError:
+            return RankStatus(rank, reason="the rank has not started")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            reason = f"its status file cannot be read ({error!r})"
+            return RankStatus(rank, state="ended", status="unreadable", reason=reason)
+
+    def statuses(self) -> list[RankStatus]:
+        return [self.status(rank) for rank in range(self.run.manifest["world_size"])]
