@@ -1,0 +1,43 @@
+"""The flags of `nsys profile`, as the newest nsys spells them. Each node fits them to its own."""
+
+from __future__ import annotations
+
+from torchx_prof.agent.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
+from torchx_prof.options.nsys_args import by_name
+from torchx_prof.options.profile import Profile
+
+Flags = dict[str, str | None]
+METRICS = "gpu-metrics-devices"
+
+
+def nsys_flags(profile: Profile, metrics: bool) -> Flags:
+    flags: Flags = {"trace": ",".join(profile.trace), "sample": "none", "cpuctxsw": "none"}
+    own = by_name(profile.nsys_args)
+    kinds = [kind for kind in (own.pop("trace", flags["trace"]) or "").split(",") if kind not in ("", "none")]
+    # The window and the step marks are NVTX ranges.
+    flags["trace"] = ",".join(dict.fromkeys([*kinds, "nvtx"]))
+    if traces_cuda(flags):
+        flags |= {"cuda-graph-trace": profile.cuda_graph_trace, "cuda-event-trace": "false"}
+    if profile.steps == "api":
+        flags |= {"capture-range": "cudaProfilerApi", "capture-range-end": "stop"}
+    elif profile.steps != "all":
+        # Without `async`, nsys holds each report back until the next window.
+        end = "stop" if profile.window_count == 1 else f"repeat:{profile.window_count}:async"
+        flags |= {"capture-range": "nvtx", "nvtx-capture": f"{CAPTURE_RANGE}@{CAPTURE_DOMAIN}"}
+        flags["capture-range-end"] = end
+    flags |= {"kill": "none", "wait": "primary", "output": "rank%q{RANK}"}
+    if metrics:
+        return flags | {METRICS: "cuda-visible"} | own
+    return without_metrics(flags | own)
+
+
+def without_metrics(flags: Flags) -> Flags:
+    return {name: value for name, value in flags.items() if not name.startswith("gpu-metrics")}
+
+
+def traces_cuda(flags: Flags) -> bool:
+    return any(kind.startswith("cuda") for kind in (flags.get("trace") or "").split(","))
+
+
+def spell(flags: Flags) -> list[str]:
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags.items()]
