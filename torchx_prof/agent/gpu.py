@@ -1,0 +1,64 @@
+"""What the agent asks of CUDA. Nothing here initialises it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+_DRAIN_LIMIT_S = 2.0
+# As an index, it leaves the current device as it is.
+_CURRENT = -1
+
+
+def in_use() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and cuda.is_initialized()
+
+
+def capturing() -> bool:
+    """Whether a CUDA graph is being captured, when work is recorded and does not run."""
+    try:
+        return in_use() and sys.modules["torch.cuda"].is_current_stream_capturing()
+    except RuntimeError:
+        # A CUDA error is sticky: the program meets it at its own next call.
+        return False
+
+
+def stop_profiler() -> None:
+    """cudaProfilerStop, past the agent's own wrapper. For a program that has called cudaProfilerStart."""
+    sys.modules["torch.cuda"]._cudart.cudaProfilerStop()
+
+
+def drain(patient: bool) -> None:
+    """Let queued kernels finish. After a failure they may wait for a dead peer, so be patient only before."""
+    with contextlib.suppress(RuntimeError):
+        if not in_use() or capturing():
+            return
+        cuda = sys.modules["torch.cuda"]
+        deadline = time.monotonic() + _DRAIN_LIMIT_S
+        for index in _used_devices():
+            with cuda.device(index):
+                if patient:
+                    cuda.synchronize()
+                else:
+                    while not cuda.current_stream().query() and time.monotonic() < deadline:
+                        time.sleep(0.005)
+
+
+def on_a_used_device() -> contextlib.AbstractContextManager[object]:
+    """For torch's own code, which synchronises whichever device is the current one."""
+    with contextlib.suppress(RuntimeError):
+        if in_use() and (used := _used_devices()):
+            cuda = sys.modules["torch.cuda"]
+            if _CURRENT not in used and cuda.current_device() not in used:
+                return cuda.device(used[0])
+    return contextlib.nullcontext()
+
+
+def _used_devices() -> list[int]:
+    """Without `set_device`, GPU 0 is current on every rank, and a wait there would cost it a context."""
+    native = sys.modules["torch"]._C
+    if not hasattr(native, "_cuda_hasPrimaryContext"):
+        return [_CURRENT]
+    return [index for index in range(native._cuda_getDeviceCount()) if native._cuda_hasPrimaryContext(index)]

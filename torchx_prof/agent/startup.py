@@ -1,0 +1,165 @@
+"""Decides which processes take on the agent, and when."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from torchx_prof.agent.imports import after_import
+from torchx_prof.agent.protocol import CONFIG_VARIABLE, AgentConfig
+
+if TYPE_CHECKING:
+    from torchx_prof.agent.agent import Agent
+
+# Set in a process that sitecustomize has armed.
+process: Process | None = None
+
+
+def arm(home: str) -> None:
+    """`home` is the entry that the supervisor put on PYTHONPATH."""
+    global process
+    if process is None:
+        process = Process(os.environ[CONFIG_VARIABLE], home)
+        after_import("torch", process.torch_imported)
+
+
+class Process:
+    """Outlives forks, so the wrappers in torch report here and not to an agent."""
+
+    def __init__(self, config_text: str, home: str) -> None:
+        self.agent: Agent | None = None
+        self._config_text = config_text
+        self._config: AgentConfig | None = None
+        self._home = home
+        self._may_take = True
+        self._watching_exit = False
+
+    @property
+    def config(self) -> AgentConfig:
+        if self._config is None:
+            import json
+
+            fields = json.loads(self._config_text).items()
+            self._config = AgentConfig(**{k: v for k, v in fields if k in AgentConfig._fields})
+        return self._config
+
+    def torch_imported(self, torch: Any) -> None:
+        try:
+            from torchx_prof.agent.updates import UpdateWatcher
+
+            UpdateWatcher(self).install(torch)
+            self._watch_other_profilers(torch)
+            agent = None if self.config.launcher else self.take()
+            if agent is not None and agent.clock.due == 0 and _program_has_only_its_own_steps():
+                agent.begin()
+        except Exception as error:
+            self._give_up(error)
+
+    def take(self) -> Agent | None:
+        """The agent, started now if this process may have one."""
+        if self.agent is None and self._may_take:
+            self._may_take = False
+            try:
+                self._start_agent()
+            except Exception as error:
+                self._give_up(error)
+        return self.agent
+
+    def built(self, optimizer: Any) -> None:
+        if agent := self.take():
+            agent.built(optimizer)
+
+    def updated(self, optimizer: Any) -> None:
+        if agent := self.agent or self.take():
+            agent.updated(optimizer)
+
+    def framework_built(self, engine: Any) -> None:
+        # An engine without an optimizer holds a frozen model.
+        if getattr(engine, "optimizer", None) is not None and (agent := self.take()):
+            agent.rounds.framework_built(engine)
+
+    def framework_updated(self, engine: Any) -> None:
+        if agent := self.agent or self.take():
+            agent.rounds.expect_only_frameworks()
+            agent.updated(engine)
+
+    def nested(self, optimizer: Any) -> None:
+        if self.agent is not None:
+            self.agent.rounds.nested(optimizer)
+
+    def _watch_other_profilers(self, torch: Any) -> None:
+        if self.config.backend != "none":
+            from torchx_prof.agent.own_profilers import OwnProfilers
+
+            OwnProfilers(self.take).install(torch)
+        if self.config.backend == "nsys":
+            from torchx_prof.agent import cuda_profiler
+
+            cuda_profiler.install(torch, self.take)
+
+    def _start_agent(self) -> None:
+        from torchx_prof.agent import endings
+        from torchx_prof.agent.agent import Agent
+        from torchx_prof.agent.nvtx import keep_nsys_out_of_children
+
+        if not self.config.launcher:
+            self._restore_environment()
+        keep_nsys_out_of_children()
+        self.agent = Agent(self.config)
+        if not self._watching_exit:
+            self._watching_exit = True
+            endings.watch(self._ends)
+            os.register_at_fork(after_in_child=self._forked)
+
+    def _restore_environment(self) -> None:
+        os.environ.pop(CONFIG_VARIABLE, None)
+        # A shell script may have added entries since the supervisor put ours there.
+        entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        rest = os.pathsep.join(entry for entry in entries if os.path.abspath(entry) != self._home)
+        if rest or self.config.pythonpath is not None:
+            os.environ["PYTHONPATH"] = rest
+        else:
+            os.environ.pop("PYTHONPATH", None)
+
+    def _forked(self) -> None:
+        agent, self.agent = self.agent, None
+        if agent is not None:
+            agent.recorder.disown()
+            self._may_take = self.config.launcher
+
+    def _ends(self, exception: str | None, code: int | None) -> None:
+        if self.agent is not None:
+            self.agent.process_ends(exception, code)
+
+    def _give_up(self, error: Exception) -> None:
+        from torchx_prof.agent.channel import Channel
+        from torchx_prof.terminal import say
+
+        self._may_take = False
+        if self.agent is not None:
+            self.agent.recorder.fail(error)
+        elif self._config is not None:
+            Channel(self.config.scratch, self.config.rank).fault(f"{type(error).__name__}: {error}")
+        else:
+            say(f"{CONFIG_VARIABLE} cannot be read, so nothing is profiled: {error!r}")
+
+
+def _program_has_only_its_own_steps() -> bool:
+    """Whether the code that is importing torch names `torchx_prof.step` and no optimizer.
+
+    Such a program gives no later sign that its step 0 has begun.
+    """
+    names: set[str] = set()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "<module>" and "torchx_prof" in frame.f_code.co_names:
+            names |= _names_in(frame.f_code)
+        frame = frame.f_back
+    return "step" in names and not any("optim" in name.lower() for name in names)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
