@@ -1,0 +1,1 @@
+"""Pure analysis: intervals, steps, averages, stragglers and findings. No I/O."""

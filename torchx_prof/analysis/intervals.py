@@ -1,0 +1,74 @@
+"""Sets of time, as sorted intervals that neither overlap nor touch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torchx_prof.traces.model import Column
+
+# Work on this many rows at a time keeps temporary arrays small, however long the trace.
+BLOCK_ROWS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Intervals:
+    start: Column
+    end: Column
+
+    @classmethod
+    def covering(cls, start: Column, end: Column) -> Intervals:
+        """The union of any intervals [start, end)."""
+        lasting = end > start
+        # A gap opens wherever as many intervals have ended as have started, so the pairing does not matter.
+        start, end = np.sort(start[lasting]), np.sort(end[lasting])
+        first, last = np.ones(len(start), bool), np.ones(len(start), bool)
+        first[1:] = last[:-1] = start[1:] > end[:-1]
+        return cls(start[first], end[last])
+
+    def __or__(self, other: Intervals) -> Intervals:
+        return self.covering(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    @property
+    def length(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def gaps(self, start: int, end: int) -> Intervals:
+        """What is not covered between `start` and `end`."""
+        opens = np.maximum(np.concatenate([[start], self.end]), start)
+        closes = np.minimum(np.concatenate([self.start, [end]]), end)
+        return Intervals(opens[closes > opens], closes[closes > opens])
+
+    def length_within(self, start: Column, end: Column) -> Column:
+        """How much of each [start, end) is covered."""
+        if not len(self.start):
+            return np.zeros(len(start), np.int64)
+        totals = np.concatenate([[0], np.cumsum(self.end - self.start)])
+
+        def before(times: Column) -> Column:
+            begun = np.searchsorted(self.start, times, "right")
+            return totals[begun] - np.where(begun > 0, np.maximum(self.end[begun - 1] - times, 0), 0)
+
+        return before(end) - before(start)
+
+
+def locate(start: Column, end: Column, times: Column) -> Column:
+    """The index of the sorted, disjoint interval that holds each time, or -1."""
+    if not len(start):
+        return np.full(len(times), -1)
+    index = np.searchsorted(start, times, "right") - 1
+    return np.where(times < end[index], index, -1)
+
+
+def blocks(count: int) -> list[slice]:
+    return [slice(first, first + BLOCK_ROWS) for first in range(0, count, BLOCK_ROWS)]
+
+
+def sum_by(index: Column, values: Column | int, size: int) -> Column:
+    """Exact integer totals per index. An index of -1 is left out."""
+    totals = np.zeros(size + 1, np.int64)
+    np.add.at(totals, index, values)
+    return totals[:size]

@@ -1,0 +1,42 @@
+"""Figures and lists of ranks, as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_MAX_RUNS = 6
+
+
+def duration(ns: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if abs(ns) >= size * 0.9995:
+            value = ns / size
+            return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f} {unit}"
+    return f"{ns:.0f} ns" if ns else "0"
+
+
+def percent(part: float, whole: float) -> str:
+    return f"{100 * part / whole:.0f}%" if whole else "0%"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def number_list(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-7, 12`. It stays short however many there are."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RUNS])
+    if more := sum(len(run) for run in runs[_MAX_RUNS:]):
+        text += f" and {more:,} more"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {text}"
+
+
+def shortened(text: str, width: int = 60) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."

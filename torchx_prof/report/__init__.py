@@ -1,0 +1,1 @@
+"""Reports: loading a job's traces and summaries, and rendering them."""

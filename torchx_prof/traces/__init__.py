@@ -1,0 +1,1 @@
+"""Readers: nsys and Kineto files into one in-memory model."""

@@ -1,0 +1,128 @@
+"""What every reader produces: one process's events as columns, in integer nanoseconds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Column = NDArray[Any]
+
+NONE = -1
+# The lane of ranges that belong to the process and not to one thread, so they need not nest.
+PROCESS_LANE = -1
+
+_Table = TypeVar("_Table", bound="Events")
+
+
+class Unreadable(Exception):
+    """A file is not a trace that we can read. The message says why, and what to do."""
+
+
+class GpuKind(IntEnum):
+    KERNEL = 0
+    GRAPH = 1
+    COPY = 2
+    MEMSET = 3
+
+
+@dataclass
+class Events:
+    start: Column
+    end: Column
+    name: Column  # index into Trace.names
+    lane: Column  # thread or stream
+    correlation: Column  # ties GPU work to the call that launched it, or NONE
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def duration(self) -> Column:
+        return self.end - self.start
+
+    def take(self: _Table, rows: Column) -> _Table:
+        if rows.dtype == bool and rows.all():
+            return self
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @classmethod
+    def join(cls: type[_Table], parts: list[_Table]) -> _Table:
+        if not parts:
+            return cls(*(np.empty(0, np.int64) for _ in fields(cls)))
+        return cls(
+            *(np.concatenate([getattr(part, column.name) for part in parts]) for column in fields(cls))
+        )
+
+
+@dataclass
+class GpuEvents(Events):
+    kind: Column  # GpuKind
+    device: Column
+    collective: Column  # index into Trace.collectives, or NONE
+
+
+@dataclass
+class DeviceSamples:
+    """GPU metrics over time. Each column is (Unix times, values)."""
+
+    device: int
+    source: str
+    pci: str | None
+    columns: dict[str, tuple[Column, Column]]
+
+
+@dataclass
+class Trace:
+    source: str  # `nsys` or `kineto`
+    pid: int
+    names: list[str]
+    gpu: GpuEvents
+    calls: Events  # CUDA or HIP runtime and driver calls
+    operators: Events
+    ranges: Events  # step marks included
+    origin_ns: int = 0  # the host's Unix time at time 0
+    rank: int | None = None
+    world_size: int | None = None
+    host: str | None = None
+    collectives: list[tuple[str, str]] = field(default_factory=list)  # (process group, operation)
+    samples: list[DeviceSamples] = field(default_factory=list)
+    dropped_events: int = 0
+    repaired_events: int = 0
+    cut_short: str | None = None  # why the file ends early
+
+    @property
+    def tables(self) -> tuple[Events, ...]:
+        return self.gpu, self.calls, self.operators, self.ranges
+
+    def __len__(self) -> int:
+        return sum(len(table) for table in self.tables)
+
+
+class Growing(Generic[_Table]):
+    """Collects the parts of a table. Unlike a list of them, it never holds the rows twice."""
+
+    def __init__(self, kind: type[_Table]) -> None:
+        self._kind = kind
+        self._columns: dict[str, tuple[bytearray, np.dtype[Any]]] = {}
+
+    def add(self, part: _Table) -> None:
+        for name, values in vars(part).items():
+            self._columns.setdefault(name, (bytearray(), values.dtype))[0].extend(values.data)
+
+    def finish(self) -> _Table:
+        columns = [np.frombuffer(data, dtype) for data, dtype in self._columns.values()]
+        return self._kind(*columns) if columns else self._kind.join([])
+
+
+class Numbering(dict[Any, int]):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Any) -> int:
+        number = self[key] = len(self)
+        return number
