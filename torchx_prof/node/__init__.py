@@ -1,0 +1,1 @@
+"""What runs beside each rank. It needs only the standard library."""

@@ -1,0 +1,243 @@
+"""A rank's profile, from the program's start until its last window is in the run folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from torchx_prof.agent import protocol
+from torchx_prof.node import scratch, verdict
+from torchx_prof.node.agent_setup import agent_variables
+from torchx_prof.node.gpu_metrics import GpuMetrics, Nvml
+from torchx_prof.node.lines import LineReader
+from torchx_prof.node.nsys_session import NsysSession
+from torchx_prof.node.nsys_start import start_nsys
+from torchx_prof.node.processes import Family
+from torchx_prof.node.program import Program
+from torchx_prof.node.record import RankRecord
+from torchx_prof.node.save_order import SaveOrder
+from torchx_prof.node.save_queue import SaveQueue
+from torchx_prof.node.task import Task
+from torchx_prof.node.windows import AgentLog, Window
+from torchx_prof.rundir.status import WindowStatus
+
+# How long the agent has to close the window by itself, before and after it has said that it will.
+_AGENT_TURN_S = 1.0
+_AGENT_CLOSING_S = 4.0
+
+
+class Capture:
+    def __init__(
+        self, task: Task, family: Family, record: RankRecord, program: Program, backend: str
+    ) -> None:
+        """`backend` is `none` for a rank that only counts steps."""
+        self._task, self._family, self._record, self._program = task, family, record, program
+        self._backend = backend
+        self.log = AgentLog()
+        self._saves = SaveQueue(family, record, task.profile.save_timeout)
+        self._nsys: NsysSession | None = None
+        self._metrics: GpuMetrics | None = None
+        self._traces_cuda = backend == "torch"
+        self._interrupted: tuple[str, float] | None = None
+        self._ended: tuple[str, float] | None = None
+        self._rescued = False
+        name = f"{task.run_id}-{task.attempt.number}-{record.status.host}"
+        self._scratch = scratch.Scratch(scratch.candidates(task.profile.scratch, task.env), name, task.rank)
+
+    def start(self) -> None:
+        task, folder = self._task, self._scratch.path
+        os.mkfifo(folder / protocol.EVENTS)
+        # Open for writing too, so that the FIFO does not end between one writer and the next.
+        self._events = LineReader(os.open(folder / protocol.EVENTS, os.O_RDWR))
+        env = task.env | agent_variables(task, self._backend, folder)
+        if task.collects_metrics and self._backend != "none":
+            nvml = Nvml(self._family, task.gpu_count, task.gpus_visible)
+            self._metrics = GpuMetrics(nvml, self._record, required=task.profile.gpu_metrics == "on")
+        if self._backend == "nsys":
+            started = start_nsys(
+                task, self._scratch, self._family, self._program, self._metrics, self._record
+            )
+            self._nsys, self._traces_cuda = started.session, started.traces_cuda
+            self._program.start(task.command, env | started.variables)
+            if task.profile.steps == "all" and self._metrics:
+                self._metrics.begin_window()
+            return
+        if self._metrics:
+            self._metrics.without_nsys()
+        self._program.start_alone(task.command, env)
+
+    @property
+    def waitable(self) -> list[int]:
+        return [self._events.fd, *self._saves.waitable, *(self._nsys.waitable if self._nsys else [])]
+
+    @property
+    def window_is_open(self) -> bool:
+        all_along = self._nsys is not None and self._task.profile.steps == "all" and not self.log.windows
+        return all_along or any(window.is_open for window in self.log.windows.values())
+
+    @property
+    def saving(self) -> bool:
+        """Whether something that was captured is still on its way to the run folder."""
+        waiting = (w for w in self.log.windows.values() if w.position is not None and not w.handed_over)
+        return self._saves.busy or any(not window.is_open for window in waiting)
+
+    @property
+    def closing(self) -> bool:
+        return any(window.is_open and window.closing_since for window in self.log.windows.values())
+
+    @property
+    def saved_by_force(self) -> bool:
+        return self._nsys is not None and self._rescued and not self._nsys.needs_program
+
+    @property
+    def ready_to_exit(self) -> bool:
+        return self.log.finished and not self.saving and not self.window_is_open
+
+    @property
+    def done(self) -> bool:
+        return self._ended is not None and not (self._nsys and self._nsys.running) and not self.saving
+
+    def interrupt(self, reason: str) -> None:
+        """Close the open window, by force if the program does not, and open no other."""
+        if self._interrupted is None:
+            self._interrupted = reason, time.monotonic()
+            self._leave_note(protocol.STOP, reason)
+
+    def release(self) -> None:
+        self._leave_note(protocol.RELEASE, "")
+
+    def _leave_note(self, name: str, text: str) -> None:
+        # On a full disk the file stays empty, which says enough.
+        with contextlib.suppress(OSError):
+            (self._scratch.path / name).write_text(text)
+
+    def program_ended(self, how: str) -> None:
+        self._hear_agents()
+        self._ended = how, time.monotonic()
+        if self._nsys and self._task.profile.steps in ("all", "api") and not self.log.windows:
+            # nsys may have recorded a program that never loaded the agent.
+            window = self.log.opened(0)
+            window.cut = how if self._program.returncode else None
+        for window in self.log.windows.values():
+            window.cut = window.cut or (how if window.open_in else None)
+
+    def poll(self) -> bool:
+        """Whether the rank's status has changed by more than its count of steps."""
+        news = self._hear_agents()
+        if self._nsys is not None:
+            self._nsys.poll()
+            self._rescue(self._nsys)
+            if self._ended and not self._nsys.stopping:
+                self._program.release()
+            self._enforce_deadline(self._nsys)
+        for window in self.log.windows.values():
+            if window.position is not None and not window.is_open:
+                self._hand_over(window, window.position)
+        return self._saves.poll() or news
+
+    def _hear_agents(self) -> bool:
+        messages = self._events.messages()
+        for message in messages:
+            self.log.hear(message)
+            if message["event"] in ("note", "fault"):
+                self._record.note(message["text"])
+            elif message["event"] == "opened" and self._metrics:
+                self._metrics.begin_window()
+            elif message["event"] == "closing":
+                self._end_sampling(self.log.window(message["window"]))
+        return any(message["event"] in ("note", "fault", "opened", "closed") for message in messages)
+
+    def _end_sampling(self, window: Window) -> None:
+        path = self._scratch.path / f"nvml-{window.index}.json"
+        latest = window.index == max(self.log.windows)
+        if self._metrics and latest and not window.handed_over and self._metrics.end_window(path):
+            window.files.append(("nvml", str(path), 0))
+
+    def _rescue(self, nsys: NsysSession) -> None:
+        """A rank that is blocked in a collective runs no Python, so the agent cannot close its window."""
+        if self._interrupted is None or self._ended or self._rescued or not self.window_is_open:
+            return
+        reason, since = self._interrupted
+        window = next((w for w in self.log.windows.values() if w.is_open), None) or Window(0)
+        patience = _AGENT_CLOSING_S if window.closing_since else _AGENT_TURN_S
+        if time.monotonic() - since > patience and not nsys.is_writing(window.position or 0):
+            self._rescued = True
+            self.log.opened(window.index).cut = reason
+            nsys.stop()
+
+    def _enforce_deadline(self, nsys: NsysSession) -> None:
+        profile = self._task.profile
+        waits = [self._ended[1]] if self._ended else []
+        for window in self.log.windows.values():
+            # nsys writes `all` once the program has ended, and old versions write after the last window.
+            due = (
+                profile.steps != "all" and window.index == profile.window_count - 1 and not window.handed_over
+            )
+            if window.closing_since and (due or (window.open_in and not self._rescued)):
+                waits.append(window.closing_since)
+        timeout = profile.save_timeout
+        if waits and time.monotonic() - min(waits) > timeout and not nsys.gave_up and nsys.running:
+            nsys.gave_up = f"nsys did not finish writing within {timeout} s; raise `save_timeout`"
+            self._leave_note(protocol.STOP, nsys.gave_up)
+            nsys.kill()
+
+    def _hand_over(self, window: Window, position: int) -> None:
+        self._end_sampling(window)
+        # The agent announces its own files just before it says that it has closed the window.
+        if window.open_in and not self._ended and not self._rescued:
+            return
+        if window.handed_over and not (self._backend == "torch" and window.files):
+            return
+        no_trace = window.cut or "the agent wrote no trace"
+        if self._nsys is not None:
+            report = self._nsys.whole_report(position)
+            if report is None and self._nsys.running:
+                return
+            if report:
+                window.files.insert(0, ("trace", str(report), 0))
+            elif stream := self._nsys.take_raw_stream():
+                window.files.append(("qdstrm", str(stream), 0))
+            no_trace = verdict.why_no_report(self._task.profile, window, self._nsys.death, self._nsys.said)
+        self._saves.add(self._order(window, scratch.full_disk(self._scratch.path) or no_trace))
+        window.files, window.handed_over = [], True
+
+    def _order(self, window: Window, no_trace: str) -> SaveOrder:
+        task = self._task
+        cut = window.cut and (self._interrupted[0] if self._interrupted else window.cut)
+        return SaveOrder(
+            run_dir=str(task.attempt.run.path),
+            attempt=task.attempt.number,
+            rank=task.rank,
+            host=str(self._record.status.host),
+            scratch=str(self._scratch.path),
+            window=window.index,
+            files=[
+                (kind, path, f"pid{pid}." if pid and task.launcher else "")
+                for kind, path, pid in window.files
+            ],
+            steps=sorted(window.steps) if self.log.loaded else None,
+            cut=cut,
+            no_trace=no_trace,
+            nsys=self._nsys.nsys if self._nsys else None,
+            expects_cuda=window.used_cuda and self._traces_cuda,
+            expects_counters=self._record.status.metrics_source == "nsys",
+            steps_are_marked=self._nsys is not None or task.profile.cpu_activity,
+        )
+
+    def windows(self) -> list[WindowStatus]:
+        """Those saved so far and, once all is done, a reason for each that was not."""
+        found, profile = dict(self._saves.windows), self._task.profile
+        for index in range(profile.window_count if self.done else 0):
+            found.setdefault(
+                index, WindowStatus(index, "missing", verdict.why_never_opened(profile, index, self.log))
+            )
+        return [found[index] for index in sorted(found)]
+
+    def close(self) -> None:
+        if self._metrics:
+            self._metrics.close()
+        if self._nsys and self._nsys.running:
+            self._nsys.kill()
+        if not self._saves.keep_scratch:
+            self._scratch.remove()

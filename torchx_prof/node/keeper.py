@@ -1,0 +1,124 @@
+"""The program's parent, and the process that nsys launches.
+
+nsys runs with signals blocked, takes over its child's output, and does not return its exit code faithfully.
+The keeper undoes all that: it gets the command and the real descriptors from the supervisor, starts the
+program with no signal blocked, and reports how it ended. It also sees whether a signal went to every
+process or to the supervisor alone, so that the program gets each one once.
+"""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import socket
+import time
+
+PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+MAX_DESCRIPTORS = 200
+# How far apart the processes of a task may get one broadcast signal.
+_BROADCAST_AFTER_S = 0.2
+_BROADCAST_BEFORE_S = 5.0
+
+
+def main(address: str) -> int:
+    link = socket.socket(socket.AF_UNIX)
+    link.connect(f"\0{address}")
+    with open("/proc/self/environ", "rb") as file:
+        environment = os.fsdecode(file.read())
+    _tell(link, environment=environment)
+    marker, descriptors, _, _ = socket.recv_fds(link, 1, MAX_DESCRIPTORS)
+    if not marker:
+        return 0
+    orders = _read_line(link)
+    # nsys clears it, which would leave the program's checkpoints open to everyone.
+    os.umask(orders["umask"])
+    try:
+        pid = _start(
+            orders["command"], orders["env"], dict(zip(orders["descriptors"], descriptors, strict=True))
+        )
+    except OSError as error:
+        _tell(link, code=127 if isinstance(error, FileNotFoundError) else 126, error=error.strerror)
+        return 0
+    _tell(link, pid=pid)
+    _keep(link, pid)
+    return 0
+
+
+def _start(command: list[str], env: dict[str, str], descriptors: dict[int, int]) -> int:
+    # Out of the way first, so that placing one cannot overwrite another.
+    moved = {}
+    for target, received in descriptors.items():
+        moved[target] = fcntl.fcntl(received, fcntl.F_DUPFD_CLOEXEC, max(descriptors) + 1)
+        os.close(received)
+    os.environ["PATH"] = env.get("PATH", os.defpath)
+    try:
+        return os.posix_spawnp(
+            command[0],
+            command,
+            env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in moved.items()],
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(*PASSED_ON, signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    finally:
+        for source in moved.values():
+            os.close(source)
+
+
+def _keep(link: socket.socket, pid: int) -> None:
+    """Stays until the supervisor hangs up, since nsys ends its session when this process ends."""
+    wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    # One that came while they were blocked came before the program was there to get it.
+    while signal.sigtimedwait(PASSED_ON, 0):
+        pass
+    seen: dict[int, float] = {}
+    for number in (*PASSED_ON, signal.SIGCHLD):
+        signal.signal(number, lambda number, _: seen.update({number: time.monotonic()}))
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    running = True
+    while True:
+        if running and (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            running = False
+            _tell(link, code=os.waitstatus_to_exitcode(ended[1]))
+        ready, _, _ = select.select([link.fileno(), wake], [], [])
+        if wake in ready:
+            os.read(wake, 4096)
+        if link.fileno() not in ready:
+            continue
+        order = _read_line(link)
+        if not order:
+            if running:
+                os.killpg(pid, signal.SIGKILL)
+            return
+        if running:
+            time.sleep(_BROADCAST_AFTER_S if order["signal"] not in seen else 0)
+            if time.monotonic() - seen.pop(order["signal"], -_BROADCAST_BEFORE_S) >= _BROADCAST_BEFORE_S:
+                _signal(pid, order["signal"], order["group"])
+
+
+def _signal(pid: int, number: int, group: bool) -> None:
+    try:
+        os.kill(-pid if group else pid, number)
+    except ProcessLookupError:
+        # The program has left its group, as interactive shells do.
+        os.kill(pid, number)
+
+
+def _read_line(link: socket.socket) -> dict:
+    line = b""
+    try:
+        while not line.endswith(b"\n") and (waiting := link.recv(65536, socket.MSG_PEEK)):
+            line += link.recv(waiting.find(b"\n") + 1 or len(waiting))
+    except ConnectionError:
+        return {}
+    return json.loads(line) if line.endswith(b"\n") else {}
+
+
+def _tell(link: socket.socket, **message: object) -> None:
+    try:  # noqa: SIM105 - contextlib would add to every rank's start-up
+        link.sendall(json.dumps(message).encode() + b"\n")
+    except ConnectionError:
+        pass

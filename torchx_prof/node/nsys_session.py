@@ -1,0 +1,146 @@
+"""One rank's nsys: started in front of the keeper, asked to save, and watched for whole reports."""
+
+from __future__ import annotations
+
+import collections
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from torchx_prof.errors import RunFailed
+from torchx_prof.node import processes
+from torchx_prof.node.lines import LineReader
+from torchx_prof.node.nsys_program import gist
+from torchx_prof.node.program import Program
+from torchx_prof.plan.nsys_flags import Flags, spell
+
+_START_TIMEOUT_S = 180
+_FLUSH_S = 8
+_PRELOAD = "_TORCHX_PROF_PRELOAD"
+# nsys's library holds over 200 MB in each process that preloads it, and the keeper stays resident.
+_WITHOUT_PRELOAD = f'export {_PRELOAD}="$LD_PRELOAD"; unset LD_PRELOAD; exec "$@"'
+_SET_BY_SHELL = {"PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PS1", "PS2", "PS4"}
+
+
+class NsysSession:
+    def __init__(self, nsys: str, folder: Path, family: processes.Family, env: Mapping[str, str]) -> None:
+        self.nsys = nsys
+        self.folder = folder
+        self.gave_up: str | None = None
+        self._family = family
+        # Ranks that share a TMPDIR can get empty reports.
+        self._env = {**env, "TMPDIR": str(folder)}
+        self._said: collections.deque[bytes] = collections.deque(maxlen=40)
+        self._stopper: subprocess.Popen[bytes] | None = None
+        self._taken: set[Path] = set()
+        folder.mkdir()
+
+    def launch(self, flags: Flags, program: Program) -> dict[str, str]:
+        """Start nsys and the keeper, and return the variables by which nsys attaches to a process."""
+        self._name = f"torchx-prof-{os.urandom(6).hex()}"
+        self._said.clear()
+        own = {"output": str(self.folder / "report").replace("%", "%%"), "session-new": self._name}
+        command = [self.nsys, "profile", *spell(flags | own), "/bin/sh", "-c", _WITHOUT_PRELOAD, "sh"]
+        self._process = self._family.start(
+            [*command, *program.keeper_command],
+            env=self._env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        assert self._process.stdout is not None
+        self._output = LineReader(self._process.stdout.fileno())
+        found = program.await_keeper(self._process, _START_TIMEOUT_S)
+        if found is None:
+            self.kill()
+            self.poll()
+            raise RunFailed(self.said or f"it did not start the program (exit code {self._process.wait()})")
+        if preload := found.pop(_PRELOAD, ""):
+            found["LD_PRELOAD"] = preload
+        return {k: v for k, v in found.items() if self._env.get(k) != v and k not in _SET_BY_SHELL}
+
+    @property
+    def waitable(self) -> list[int]:
+        return self._output.waitable
+
+    def poll(self) -> None:
+        self._said.extend(line.rpartition(b"\r")[2] for line in self._output.lines() if line.strip())
+
+    @property
+    def said(self) -> str:
+        return gist(b"\n".join(self._said).decode(errors="replace"))
+
+    @property
+    def running(self) -> bool:
+        """Its daemon goes on writing when only the command was killed."""
+        code = self._process.poll()
+        return code is None or (code < 0 and bool(_nsys_processes()))
+
+    @property
+    def death(self) -> str | None:
+        if self.gave_up:
+            return self.gave_up
+        code = self._process.poll()
+        if code is not None and code < 0:
+            return f"nsys was killed by signal {-code}"
+        return "nsys's writing process was killed" if "Connection to Agent lost" in self.said else None
+
+    def stop(self) -> None:
+        """Save the open window, without the program's help."""
+        quiet = subprocess.DEVNULL
+        command = [self.nsys, "stop", f"--session={self._name}"]
+        self._stopper = self._family.start(command, env=self._env, stdout=quiet, stderr=quiet)
+        self._stopped_at = time.monotonic()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopper is not None and self._stopper.poll() is None
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether the program must live on for what `stop` saves.
+
+        nsys waits 30 s for a child that has died and that the blocked program cannot reap. The program's
+        own events have long been sent by then, and its death hands the child to us.
+        """
+        return self.stopping and (
+            time.monotonic() - self._stopped_at < _FLUSH_S or not processes.have_zombies()
+        )
+
+    def kill(self) -> None:
+        processes.send(_nsys_processes(), signal.SIGKILL)
+        self._process.kill()
+
+    def whole_report(self, position: int) -> Path | None:
+        """The report of the `position`th window that opened. nsys writes it in place."""
+        report = self._report(position)
+        if report is None or self._report(position + 1):
+            return report
+        # It removes the raw stream once the report is done.
+        unfinished = self._raw_streams() and (self.running or self.death)
+        return None if unfinished or not report.stat().st_size else report
+
+    def is_writing(self, position: int) -> bool:
+        return self._report(position) is not None
+
+    def take_raw_stream(self) -> Path | None:
+        """Once nsys has ended: the oldest capture that it made no report of, and that is not yet taken."""
+        left = self._raw_streams() - self._taken
+        if not left:
+            return None
+        oldest = min(left, key=lambda path: path.stat().st_mtime_ns)
+        self._taken.add(oldest)
+        return oldest
+
+    def _raw_streams(self) -> set[Path]:
+        return set(self.folder.glob("*.qdstrm"))
+
+    def _report(self, position: int) -> Path | None:
+        names = [f"report.{position + 1}.nsys-rep", *([] if position else ["report.nsys-rep"])]
+        return next((self.folder / name for name in names if (self.folder / name).exists()), None)
+
+
+def _nsys_processes() -> list[int]:
+    return [pid for pid in processes.descendants() if processes.name_of(pid).startswith(("nsys", "Qdstrm"))]

@@ -1,0 +1,124 @@
+"""The supervisor's hold on the user's program, through its keeper."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Mapping
+
+from torchx_prof.node import keeper, processes
+from torchx_prof.node.lines import LineReader, encode
+from torchx_prof.node.runtime import python_command
+
+
+class Program:
+    def __init__(self, family: processes.Family) -> None:
+        self.pid: int | None = None
+        self.returncode: int | None = None  # negative for a signal
+        self.error: str | None = None
+        self.started = False
+        self._family = family
+        self._descriptors = _inherited_descriptors()
+        # An abstract socket needs no disk, and has no path to be too long.
+        self._address = f"torchx-prof-{os.urandom(12).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._address}")
+        self._listener.listen()
+        self._link: socket.socket | None = None
+        self._reader: LineReader | None = None
+
+    @property
+    def keeper_command(self) -> list[str]:
+        return python_command("node.keeper", self._address, bare=True)
+
+    @property
+    def waitable(self) -> list[int]:
+        return self._reader.waitable if self._reader else []
+
+    def await_keeper(self, parent: subprocess.Popen[bytes], timeout_s: float) -> dict[str, str] | None:
+        """The environment that the keeper was given. None if `parent` ends first, or the time is up."""
+        self.release()
+        deadline = time.monotonic() + timeout_s
+        while parent.poll() is None and time.monotonic() < deadline:
+            if self._reader is None:
+                self._accept()
+            elif select.select([self._reader.fd], [], [], 0.05)[0]:
+                for message in self._reader.messages():
+                    pairs = (entry.partition("=") for entry in message["environment"].split("\0") if entry)
+                    return {name: value for name, _, value in pairs}
+                if self._reader.ended:
+                    self.release()
+        return None
+
+    def start(self, command: list[str], env: Mapping[str, str]) -> None:
+        assert self._link is not None
+        os.umask(umask := os.umask(0o077))
+        self._link.setblocking(True)
+        socket.send_fds(self._link, [b"."], self._descriptors)
+        self._link.sendall(encode(command=command, env=dict(env), descriptors=self._descriptors, umask=umask))
+        self.started = True
+        self._link.setblocking(False)
+        self._listener.close()
+
+    def start_alone(self, command: list[str], env: Mapping[str, str]) -> None:
+        if self.await_keeper(self._family.start(self.keeper_command), timeout_s=600) is None:
+            self.started, self.returncode, self.error = True, 126, "its parent process did not start"
+        else:
+            self.start(command, env)
+
+    def poll(self) -> None:
+        if self._reader is None or self.returncode is not None:
+            return
+        for message in self._reader.messages():
+            if "pid" in message:
+                self.pid = message["pid"]
+                self._family.orphan_codes[message["pid"]] = None
+            else:
+                self.returncode, self.error = message["code"], message.get("error")
+        if self._reader.ended and self.returncode is None and not (self.pid and processes.identity(self.pid)):
+            # The keeper was killed, and the program became ours.
+            self._family.reap()
+            code = self._family.orphan_codes.get(self.pid or 0)
+            self.returncode = -signal.SIGKILL if code is None else code
+
+    def pass_on(self, number: int, group: bool) -> None:
+        if self._link is not None and self.waitable:
+            with contextlib.suppress(OSError):
+                self._link.sendall(encode(signal=number, group=group))
+        elif self.pid and self.returncode is None:
+            processes.send([self.pid], number)
+
+    def kill(self) -> None:
+        if self.pid and self.returncode is None:
+            processes.send([-self.pid, self.pid], signal.SIGKILL)
+
+    def release(self) -> None:
+        """Let the keeper go, and with it nsys."""
+        if self._link is not None:
+            self._link.close()
+        self._link = self._reader = None
+
+    def _accept(self) -> None:
+        if select.select([self._listener], [], [], 0.02)[0]:
+            link, _ = self._listener.accept()
+            _, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            if uid == os.geteuid():
+                self._link, self._reader = link, LineReader(link.fileno())
+            else:
+                link.close()
+
+
+def _inherited_descriptors() -> list[int]:
+    """The standard three, and any that a launcher left for the program, such as MPI's PMI_FD."""
+    found = []
+    for fd in sorted(map(int, os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError):
+            if os.get_inheritable(fd):
+                found.append(fd)
+    return found[: keeper.MAX_DESCRIPTORS]

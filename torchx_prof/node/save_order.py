@@ -1,0 +1,25 @@
+"""What the supervisor asks of the process that saves a window."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchx_prof.rundir.status import FileKind
+
+
+class SaveOrder(NamedTuple):
+    run_dir: str
+    attempt: int
+    rank: int
+    host: str
+    scratch: str
+    window: int
+    # Kind, path, and a tag that tells a launcher's processes apart.
+    files: list[tuple[FileKind, str, str]]
+    steps: list[int] | None  # None where no agent counted them
+    cut: str | None
+    no_trace: str  # the reason, should `files` hold none
+    nsys: str | None
+    expects_cuda: bool
+    expects_counters: bool
+    steps_are_marked: bool

@@ -1,0 +1,49 @@
+"""The signals that reach the supervisor, and what they mean."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from torchx_prof.node.keeper import PASSED_ON
+
+TIME_WARNING = signal.SIGURG
+ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+TIME_LIMIT = "the job reached its time limit"
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.fd, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        for number in (*PASSED_ON, TIME_WARNING, signal.SIGCHLD):
+            # Under nohup, a hang-up is to pass the program by.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+
+    def received(self) -> list[int]:
+        with contextlib.suppress(BlockingIOError):
+            return [number for number in os.read(self.fd, 4096) if number != signal.SIGCHLD]
+        return []
+
+
+def name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def meaning(number: int, warned_of_time: bool) -> str:
+    if number == signal.SIGINT:
+        return "the job was interrupted (SIGINT)"
+    if number != signal.SIGTERM:
+        return f"the job got {name(number)}"
+    # Slurm sets the variable from 23.02 on.
+    end = os.environ.get("SLURM_JOB_END_TIME", "")
+    if warned_of_time or (end.isdigit() and 0 <= time.time() - int(end) < 120):
+        return TIME_LIMIT
+    return "the job was cancelled, preempted or requeued (SIGTERM)"

@@ -1,0 +1,51 @@
+"""What is known about a planned job only once it starts."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from torchx_prof.errors import BadInput
+from torchx_prof.plan.job_plan import JobPlan
+from torchx_prof.rundir import claim
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.terminal import say
+
+
+class Start(NamedTuple):
+    scheduler: str
+    job_id: str
+    run_dir: str
+    attempt: int
+    hosts: list[str]  # each group's first
+    port: int
+    log_dir: str | None = None
+    splits_gpus: bool = False  # local_cwd's auto_set_cuda_visible_devices
+
+    def to_text(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def from_text(cls, text: str) -> Start:
+        return cls(**json.loads(text))
+
+
+def manifest_of(plan: JobPlan) -> dict[str, Any]:
+    layout = plan.layout
+    return claim.manifest(plan.id, layout.name, layout.world_size, layout.profile.to_json(), plan.versions)
+
+
+def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: str) -> RunDir:
+    """The job has waited its turn, so a folder that was taken meanwhile gives way to one beside it."""
+    for run in (RunDir(out), RunDir(f"{out}-{job_id}")):
+        try:
+            if claim.claim(run, manifest):
+                say(f"run folder: {run.path}")
+            if claim.record_job(run, scheduler, job_id):
+                break
+        except BadInput:
+            continue
+        except OSError as error:
+            say(f"the run folder {run.path} cannot be written: {error.strerror}")
+            break
+    return run

@@ -1,0 +1,43 @@
+"""One rank's orders. Every launch route ends by building a `Task` for the supervisor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchx_prof.options.profile import Profile
+from torchx_prof.options.values import spell_numbers
+from torchx_prof.plan.nsys_flags import Flags
+from torchx_prof.rundir.folder import Attempt
+
+
+@dataclass(frozen=True)
+class Task:
+    run_id: str
+    attempt: Attempt
+    rank: int
+    world_size: int
+    profile: Profile
+    command: list[str]
+    env: dict[str, str]
+    # Why the rank is not profiled, if it is not.
+    left_out: str | None
+    nsys: str
+    nsys_flags: Flags
+    # Whether it collects its host's GPU metrics, and of how many of the visible GPUs (0: all).
+    collects_metrics: bool
+    gpu_count: int
+    gpus_visible: str | None
+    launcher: bool
+    trains: bool = True  # `after=exit` waits for its last step
+    speaks_for_job: bool = False  # the lowest profiled rank says what all would say
+    # What Slurm and the batch script would do falls to the ranks.
+    stops_with_peers: bool = False
+    reports_if_last: bool = False
+    # Whoever started the supervisor signals whole process groups, so the program's should get them too.
+    signals_group: bool = False
+
+
+def why_left_out(profile: Profile, rank: int) -> str | None:
+    if profile.ranks == "all" or rank in profile.ranks:
+        return None
+    return f"`ranks` is {spell_numbers(profile.ranks)[:80] or 'empty'}"
