@@ -1,0 +1,5 @@
+import sys
+
+from torchx_prof.cli.main import main
+
+sys.exit(main())

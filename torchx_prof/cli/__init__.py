@@ -1,0 +1,1 @@
+"""The `torchx-prof` command, one module per subcommand."""

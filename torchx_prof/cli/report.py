@@ -1,0 +1,37 @@
+"""`torchx-prof report`: summarise a run folder or trace files."""
+
+from __future__ import annotations
+
+import argparse
+
+from torchx_prof.errors import BadInput
+from torchx_prof.report.command_line import add_paths, add_reading_options, load, row_count
+from torchx_prof.terminal import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_paths(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("--html", metavar="FILE", help="also write a page that works offline")
+    parser.add_argument("--full", action="store_true", help="show every finding, rank, note and table")
+    parser.add_argument(
+        "--top", type=row_count, metavar="N", help="rows per table (default: 5; 20 with --full)"
+    )
+    add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = load(args.paths, args)
+    if args.html is not None:
+        report.write_html(args.html)
+        say(f"wrote {args.html}")
+    if args.json:
+        print(report.json_bytes().decode())
+    else:
+        from torchx_prof.report.console import show
+        from torchx_prof.report.text import render
+
+        show(render(report, rows=args.top, full=args.full))
+    if report.loaded.attempt is None and all(rank.status == "unreadable" for rank in report.ranks):
+        raise BadInput(f"no file could be read. {report.ranks[0].reason}")
+    return 0 if report.complete else 1

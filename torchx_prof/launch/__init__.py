@@ -1,0 +1,1 @@
+"""Starting jobs: the scheduler hook, submit(), Job and the submitit executor."""

@@ -1,0 +1,184 @@
+"""A profiled job, known by its run folder."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.launch import slurm
+from torchx_prof.node import processes
+from torchx_prof.node.record import host_name
+from torchx_prof.rundir import outcome
+from torchx_prof.rundir.atomic import read_json
+from torchx_prof.rundir.folder import Attempt, RunDir
+from torchx_prof.rundir.status import RankStatus
+
+if TYPE_CHECKING:
+    from torchx_prof.report.model import Report
+
+_ACTIVE = ("PENDING", "RUNNING", "UNKNOWN")
+_LONGEST_PAUSE_S = 15.0
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    # PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED, or UNKNOWN where nothing here can tell.
+    state: str
+    # The first failed rank's, else 0. None until the job has ended, or where no program got to end.
+    exit_code: int | None
+    cause: str | None
+    attempt: int
+    ranks: list[RankStatus]
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in _ACTIVE
+
+    def __str__(self) -> str:
+        code = "" if self.exit_code is None else f", exit code {self.exit_code}"
+        return f"{self.state}{code}" + (f": {self.cause}" if self.cause else "")
+
+
+class Job:
+    """`submit()` returns one, and `Job(run_dir)` gets it back in any process."""
+
+    def __init__(self, run_dir: str | os.PathLike[str]) -> None:
+        self.run_dir = Path(run_dir).absolute()
+        self._run = RunDir(self.run_dir)
+        self._run.manifest  # noqa: B018 - refuses any other folder now
+
+    def __repr__(self) -> str:
+        return f"Job({str(self.run_dir)!r})"
+
+    @property
+    def _record(self) -> dict[str, Any]:
+        return read_json(self._run.job_path) or {}
+
+    @property
+    def id(self) -> str:
+        """The scheduler's id for the job."""
+        return str(self._record.get("id") or self._run.manifest["id"])
+
+    def status(self, attempt: int | None = None) -> JobStatus:
+        """Of the latest attempt, or of the given one."""
+        known = self._run.attempts()
+        if attempt is not None and attempt not in (known or [0]):
+            raise BadInput(
+                f"attempt={attempt}: {self.run_dir} has no such attempt. Choose from {known or [0]}."
+            )
+        earlier = attempt is not None and attempt < max(known, default=0)
+        # The scheduler first: once it says that the job is over, the files are final.
+        word = "REQUEUED" if earlier else self._scheduler_word()
+        current = self._run.attempt(attempt)
+        ranks, failure = current.statuses(), outcome.first_failure(current)
+        code = outcome.final_exit_code(current)
+        if not earlier and (state := _active_state(word, code)):
+            return JobStatus(state, None, failure.cause if failure else None, current.number, ranks)
+        if code is None:
+            code = failure.exit_code if failure else 0 if word == "COMPLETED" else None
+        cause = failure.cause if failure else None
+        if word not in (None, "COMPLETED", "FAILED", slurm.UNREACHABLE):
+            cause = "; ".join(
+                filter(None, [f"Slurm says {word}" if not earlier else "it was started again", cause])
+            )
+        if word == "CANCELLED" or (word is None and failure and failure.interrupted):
+            state = "CANCELLED"
+        else:
+            state = "SUCCEEDED" if code == 0 and word in (None, "COMPLETED", slurm.UNREACHABLE) else "FAILED"
+        ranks = [rank if rank.state == "ended" else rank.abandoned(cause) for rank in ranks]
+        return JobStatus(state, code, cause, current.number, ranks)
+
+    def _scheduler_word(self) -> str | None:
+        """One of Slurm's states; None where nothing of the job runs any more."""
+        record, attempt = self._record, self._run.attempt()
+        if record.get("scheduler") == "slurm":
+            word = slurm.job_state(record["id"])
+            # A hand-written script may go on after its profiled srun, or be starting its next attempt.
+            by_hand = not self._run.runtime.exists() and outcome.final_exit_code(attempt) is not None
+            over = by_hand and word == "RUNNING" and slurm.restarts(record["id"]) <= attempt.number
+            return None if over else word
+        if self._supervisors(attempt):
+            return "RUNNING"
+        if outcome.final_exit_code(attempt) is not None or record.get("host") == host_name():
+            return None
+        hosts = {rank.host for rank in attempt.statuses() if rank.state != "ended"}
+        return None if hosts <= {host_name()} else slurm.UNREACHABLE
+
+    def _supervisors(self, attempt: Attempt) -> list[int]:
+        """The job's processes on this host."""
+        record = self._record
+        if record.get("host") == host_name():
+            known = record["processes"]
+        else:
+            known = [rank.process for rank in attempt.statuses() if rank.host == host_name()]
+        return [pid for process in known if process and (pid := processes.running_pid(process))]
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Return once the job has ended and its files are whole, however it ended."""
+        started, on_slurm = time.monotonic(), self._record.get("scheduler") == "slurm"
+        try:
+            while True:
+                waited = time.monotonic() - started
+                # Only then are the ranks' files read, which are thousands.
+                active = _active_state(self._scheduler_word(), outcome.final_exit_code(self._run.attempt()))
+                if not active and (status := self.status()).ended:
+                    return status
+                if timeout is not None and waited >= timeout:
+                    raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on")
+                pause = min(0.5 + waited / 30, _LONGEST_PAUSE_S) if on_slurm else 0.2
+                time.sleep(pause if timeout is None else min(pause, timeout - waited))
+        except KeyboardInterrupt:
+            # A local job is in the foreground, as far as its user is concerned. A queued one is not.
+            if not on_slurm:
+                self.cancel()
+            raise
+
+    def cancel(self) -> None:
+        """Ask the job to end. What was captured is saved, and `wait()` returns when it is."""
+        if self._record.get("scheduler") != "slurm":
+            processes.send(self._supervisors(self._run.attempt()), signal.SIGTERM)
+        elif not self.status().ended:
+            slurm.cancel(self.id)
+
+    def logs(self, rank: int = 0, stream: str | None = None) -> str:
+        """What the rank has printed so far: `stdout`, `stderr`, or the one after the other."""
+        world_size = self._run.manifest["world_size"]
+        if rank not in range(world_size):
+            raise BadInput(f"rank={rank!r} is outside the job. Choose from 0 to {world_size - 1}.")
+        if stream not in (None, "stdout", "stderr"):
+            raise BadInput(f"stream={stream!r}: use stdout, stderr, or None for both.")
+        logs = self._run.attempt().status(rank).logs
+        paths = dict.fromkeys(path for name, path in logs.items() if stream in (None, name))
+        try:
+            return "".join(Path(path).read_text(errors="replace") for path in paths)
+        except OSError as error:
+            raise RunFailed(f"rank {rank}'s log {error.filename} cannot be read: {error.strerror}") from None
+
+    def report(self) -> Report:
+        """Of the windows saved so far."""
+        from torchx_prof.report.load import load_report
+
+        return load_report(self.run_dir)
+
+    def results(self) -> list[Any]:
+        """Wait for a callable, and list each rank's return value. Raises RunFailed if one raised."""
+        from torchx_prof.launch import call
+
+        if not self._run.calls.is_dir():
+            raise BadInput(f"job {self.id} ran a command, which returns no value. See status() and logs().")
+        status = self.wait()
+        failure = outcome.first_failure(self._run.attempt())
+        return call.results(self._run, self.id, failure.rank if failure else 0, str(status))
+
+
+def _active_state(word: str | None, exit_code: int | None) -> str | None:
+    if word == slurm.UNREACHABLE:
+        return "UNKNOWN" if exit_code is None else None
+    if word is None or word in slurm.ENDED:
+        return None
+    return "PENDING" if word in slurm.QUEUED else "RUNNING"
