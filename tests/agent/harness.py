@@ -1,0 +1,256 @@
+"""Plays the supervisor's part: starts a program with the agent, collects its events, and reads its traces."""
+
+import collections
+import contextlib
+import gzip
+import json
+import os
+import re
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import time
+from decimal import Decimal
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.needs import ROOT
+from torchx_prof.agent import protocol
+from torchx_prof.rundir.tensor_stats import merge_files
+
+DEADLINE_S = 240
+ON_ONE_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+# `work(i)` leaves a range that says which iteration of the program's own loop a step holds.
+PRELUDE = """
+import os, signal, sys, time
+import torch
+import torchx_prof
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(inplace=True), torch.nn.Linear(8, 1))
+
+def work(i, net=None):
+    with torchx_prof.range(f"work {i}"):
+        loss = (net or model)(torch.randn(3, 4)).square().mean()
+        loss.backward()
+    return loss
+
+def train(steps, before=lambda i: None):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for i in range(steps):
+        before(i)
+        optimizer.zero_grad()
+        work(i)
+        optimizer.step()
+
+def join_process_group(rank=0, size=1, store="store"):
+    address = f"file://{os.path.abspath(store)}"
+    torch.distributed.init_process_group("gloo", init_method=address, rank=rank, world_size=size)
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+class Range(NamedTuple):
+    name: str
+    start: float
+    end: float
+    pid: int
+    thread: int = 0
+
+
+class Trace:
+    """The finished ranges of one file, from either backend."""
+
+    def __init__(self, ranges):
+        self.ranges = sorted(ranges, key=lambda r: r.start)
+
+    def crossing(self):
+        """Pairs of ranges on one thread that overlap though neither holds the other."""
+        found, stacks = [], collections.defaultdict(list)
+        for inner in sorted(self.ranges, key=lambda r: (r.start, -r.end)):
+            stack = stacks[inner.thread] = [r for r in stacks[inner.thread] if r.end > inner.start]
+            found += [(outer.name, inner.name) for outer in stack if outer.end < inner.end]
+            stack.append(inner)
+        return found
+
+    def named(self, pattern):
+        return [r for r in self.ranges if re.fullmatch(pattern, r.name)]
+
+    def _marks(self):
+        return [(int(re.split("[ #]", r.name)[1]), r) for r in self.named(r"(step |ProfilerStep#)\d+")]
+
+    @property
+    def steps(self):
+        return [number for number, _ in self._marks()]
+
+    @property
+    def work(self):
+        """For each step, the iterations whose work lies inside its mark."""
+        done = self.named(r"work \d+")
+        return {
+            number: [int(r.name[5:]) for r in done if mark.start <= r.start and r.end <= mark.end]
+            for number, mark in self._marks()
+        }
+
+    def by_process(self):
+        pids = {r.pid for _, r in self._marks()}
+        return [Trace(r for r in self.ranges if r.pid == pid) for pid in pids]
+
+
+def read_kineto(path):
+    with (gzip.open if str(path).endswith(".gz") else open)(path, "rt") as file:
+        return json.load(file, parse_float=Decimal)
+
+
+def _kineto_trace(path):
+    events = [e for e in read_kineto(path)["traceEvents"] if e.get("ph") == "X"]
+    return Trace(Range(e["name"], e["ts"], e["ts"] + e["dur"], e["pid"], e["tid"]) for e in events)
+
+
+def _nsys_trace(nsys, report):
+    database = report.with_suffix(".sqlite")
+    if not database.exists():
+        command = [nsys, "export", "--type=sqlite", f"--output={database}", report]
+        subprocess.run(command, check=True, capture_output=True)
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        rows = connection.execute(
+            "SELECT coalesce(text, value), start, end, globalTid >> 24 & 0xFFFFFF FROM NVTX_EVENTS "
+            "LEFT JOIN StringIds ON textId = id "
+            # nsys gives a range that never ended the session's end.
+            "WHERE end < (SELECT stopTime FROM ANALYSIS_DETAILS)"
+        )
+        return Trace(Range(*row) for row in rows if row[0])
+
+
+def make_home(folder):
+    """What the supervisor puts on PYTHONPATH."""
+    folder.mkdir()
+    (folder / "torchx_prof").symlink_to(ROOT / "torchx_prof")
+    shutil.copy(ROOT / "torchx_prof/agent/sitecustomize.py", folder)
+    return folder
+
+
+class Rank:
+    """One program under the agent. `nsys` is the path of the nsys to run it under, if any."""
+
+    def __init__(
+        self, folder, source, *, nsys=None, command=None, env=None, home=None, agent=True, **options
+    ):
+        self.folder, self.nsys, self.events = folder, nsys, []
+        self.scratch = folder / "scratch"
+        self.scratch.mkdir(parents=True)
+        (folder / "train.py").write_text(textwrap.dedent(source))
+        os.mkfifo(self.scratch / protocol.EVENTS)
+        self._fifo = os.open(self.scratch / protocol.EVENTS, os.O_RDWR | os.O_NONBLOCK)
+        self._partial_line = b""
+
+        env = {**os.environ, **ON_ONE_CPU, "TMPDIR": str(self.scratch), **(env or {})}
+        options.setdefault("backend", "nsys" if nsys else "torch")
+        config = protocol.AgentConfig(str(self.scratch), pythonpath=env.get("PYTHONPATH"), **options)
+        if agent:
+            paths = [str(home or make_home(folder / "home")), *filter(None, [config.pythonpath])]
+            env["PYTHONPATH"] = os.pathsep.join(paths)
+            env[protocol.CONFIG_VARIABLE] = json.dumps(config._asdict())
+        command = command or [sys.executable, "train.py"]
+        self.session = f"agent-test-{os.urandom(6).hex()}"
+        if nsys:
+            command = [nsys, "profile", *self._nsys_flags(config.steps), *command]
+        with open(folder / "log", "wb") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _nsys_flags(self, steps):
+        flags = ["-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none", "--kill=none", "--wait=primary"]
+        flags += ["-o", str(self.scratch / "report"), f"--session-new={self.session}"]
+        if steps not in ("all", "api"):
+            count = steps.count(":")
+            ending = "stop" if count == 1 else f"repeat:{count}:async"
+            flags += ["-c", "nvtx", "-p", "window@torchx_prof", f"--capture-range-end={ending}"]
+        return flags
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")
+
+    def _read_events(self):
+        with contextlib.suppress(BlockingIOError):
+            while self._fifo is not None:
+                *lines, self._partial_line = (self._partial_line + os.read(self._fifo, 65536)).split(b"\n")
+                self.events += map(json.loads, lines)
+
+    def sent(self, event, field=None):
+        self._read_events()
+        return [e[field] if field else e for e in self.events if e["event"] == event]
+
+    def wait_until(self, ready):
+        deadline = time.monotonic() + DEADLINE_S
+        while True:
+            ended = self.process.poll() is not None
+            self._read_events()
+            if ready():
+                return
+            assert not ended and time.monotonic() < deadline, f"{self.events}\n{self.log}"
+            time.sleep(0.02)
+
+    def wait(self, code=0, fault=False):
+        self.wait_until(lambda: self.process.returncode is not None)
+        assert code is None or self.process.returncode == code, f"{self.events}\n{self.log}"
+        assert bool(self.sent("fault")) == fault, self.log
+        return self
+
+    def release_when_finished(self):
+        self.wait_until(lambda: self.sent("finished"))
+        (self.scratch / protocol.RELEASE).touch()
+        return self
+
+    def signal(self, number):
+        os.kill(self.sent("loaded", "pid")[-1], number)
+
+    def files(self, kind):
+        return [Path(event["path"]) for event in self.sent("file") if event["kind"] == kind]
+
+    def traces(self):
+        if self.nsys:
+            return [_nsys_trace(self.nsys, path) for path in sorted(self.scratch.glob("report*.nsys-rep"))]
+        return [_kineto_trace(path) for path in self.files("trace")]
+
+    def statistics(self):
+        return merge_files(self.files("tensors"))
+
+    def stop_listening(self):
+        if self._fifo is not None:
+            os.close(self._fifo)
+            self._fifo = None
+
+    def clean_up(self):
+        if self.process.poll() is None:
+            ended = self.sent("exit", "pid")
+            for pid in set(self.sent("loaded", "pid")) - set(ended):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+        self.stop_listening()
+
+
+def program(*parts):
+    return "\n".join([PRELUDE, *map(textwrap.dedent, parts)])
+
+
+def exactly(*steps):
+    """What `Trace.work` is when each of these steps holds its own iteration, once."""
+    return {step: [step] for step in steps}

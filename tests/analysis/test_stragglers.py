@@ -1,0 +1,125 @@
+import random
+import statistics
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.report.inputs import MS, Kineto, data_parallel, report_on
+from torchx_prof.analysis.stragglers import median_of_others
+
+
+def named(report):
+    return {straggler.rank: round(straggler.delay_ns_per_step / MS) for straggler in report.stragglers}
+
+
+@given(st.lists(st.integers(0, 9).map(lambda n: 2 * n), min_size=2, max_size=9))
+def test_median_of_others(values):
+    naive = [statistics.median(values[:n] + values[n + 1 :]) for n in range(len(values))]
+    assert median_of_others(np.array(values)).tolist() == naive
+
+
+def test_the_late_rank_is_named_whatever_the_clocks_say(tmp_path):
+    job = data_parallel(
+        4, data=lambda rank, step: 31 if rank == 2 else 1, clock=lambda rank: 90_000 * (3 - rank)
+    )
+    report = report_on(tmp_path, *job)
+    assert named(report) == {2: 30}
+    assert (report.stragglers[0].range, report.stragglers[0].cause) == ("data", "input")
+    assert [finding.kind for finding in report.findings] == ["straggler"]
+    origins = [report.clocks.origin_ns(rank.windows[0]) for rank in report.job.ranks]
+    assert origins == [90_000 * MS * rank for rank in range(4)]
+
+
+def test_a_slow_host_of_two_is_named_for_its_gpus(tmp_path):
+    report = report_on(tmp_path, *data_parallel(8, compute=lambda rank, step: 80 if rank >= 4 else 60))
+    assert named(report) == dict.fromkeys(range(4, 8), 20)
+    assert (
+        report.verdict
+        == "Ranks 4-7 hold up the others by up to 20.0 ms a step (24%), with 20.0 ms more in kernels."
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_nobody_is_named_in_an_even_job(tmp_path, ranks, seed):
+    noise = random.Random(seed)
+    assert (
+        named(report_on(tmp_path, *data_parallel(ranks, compute=lambda rank, step: noise.gauss(60, 1)))) == {}
+    )
+
+
+def test_one_hiccup_names_nobody(tmp_path):
+    assert (
+        named(
+            report_on(
+                tmp_path, *data_parallel(2, data=lambda rank, step: 500 if (rank, step) == (1, 2) else 1)
+            )
+        )
+        == {}
+    )
+
+
+def test_a_rank_that_changes_is_an_imbalance(tmp_path):
+    report = report_on(
+        tmp_path, *data_parallel(4, 8, compute=lambda rank, step: 100 if rank == step % 4 else 60)
+    )
+    assert named(report) == {}
+    assert [(finding.kind, finding.lost_ns_per_step) for finding in report.findings] == [
+        ("imbalance", 30 * MS)
+    ]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_a_window_opened_late_blames_nobody(tmp_path, steps):
+    report = report_on(
+        tmp_path, *data_parallel(2, steps, data=lambda rank, step: 670 if (rank, step) == (0, 0) else 1)
+    )
+    assert named(report) == {}
+    assert any("Record a longer window" in note for note in report.notes)
+
+
+def test_a_rank_that_only_passes_a_delay_on_is_not_named(tmp_path):
+    traces = [Kineto(rank) for rank in range(4)]
+    for step, rank in np.ndindex(4, 4):
+        now, arrival, release = 100 * step, 50 if rank == 1 else 10, 52 if rank < 2 else 12
+        trace = traces[rank].step(step, now, 100).kernel("matmul", now, arrival)
+        trace.all_reduce(now + arrival, release - arrival, group=[0, 1] if rank < 2 else [2, 3])
+        trace.all_reduce(now + release, 60 - release, group=[rank % 2, rank % 2 + 2])
+    assert named(report_on(tmp_path, *traces)) == {1: 40}
+
+
+def test_groups_with_different_messages_are_not_compared(tmp_path):
+    traces = [Kineto(rank) for rank in range(4)]
+    for step, rank in np.ndindex(4, 4):
+        group, length = ([0, 1], 50) if rank < 2 else ([2, 3], 5)
+        traces[rank].step(step, 100 * step, 100).all_reduce(100 * step, length, group=group)
+    assert named(report_on(tmp_path, *traces)) == {}
+
+
+def test_gloo_waits_on_two_threads_count_once(tmp_path):
+    traces = [Kineto(rank) for rank in range(2)]
+    for step, rank in np.ndindex(4, 2):
+        now, late = 100 * step, 40 * rank
+        trace = (
+            traces[rank]
+            .step(step, now, 100)
+            .range("loop", now, 20 + late)
+            .range("augment", now + 5, 1 + late)
+        )
+        for thread in (50, 51):
+            trace.range("gloo:all_reduce", now + 30 + late, 45 - late, tid=thread)
+    report = report_on(tmp_path, *traces)
+    assert (named(report), report.stragglers[0].range) == ({1: 40}, "augment")
+
+
+def test_without_collectives_only_input_time_names_a_rank(tmp_path):
+    traces = [Kineto(rank) for rank in range(2)]
+    for step, rank in np.ndindex(4, 2):
+        now, loading = 100 * step, 1 + 40 * rank
+        traces[rank].step(step, now, 100).range("data", now, loading).range(
+            "backward", now + loading, 99 - loading
+        )
+    report = report_on(tmp_path, *traces)
+    assert (named(report), report.stragglers[0].basis) == ({1: 40}, "input")

@@ -1,0 +1,37 @@
+import os
+import signal
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.needs import need_nsys
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_as_in_a_terminal():
+    """`nohup` and a script's `&` ignore these, and every program that a test starts would inherit that."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    """The path of a current nsys."""
+    return need_nsys("2026.1")
+
+
+@pytest.fixture(scope="session")
+def old_nsys():
+    return need_nsys("2024.1")
+
+
+@pytest.fixture(autouse=True)
+def no_options_from_outside(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("TORCHX_PROF_")]:
+        monkeypatch.delenv(name)

@@ -1,0 +1,156 @@
+"""A profile that is missing always says why, and the training goes on."""
+
+import gzip
+import json
+import os
+import re
+import shutil
+import stat
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.runs import LIGHT, TRAIN, WAIT_S, captured, run, steps_in, succeeded, torchx_prof
+from torchx_prof import Profile, submit
+
+
+def lone_rank(command=LIGHT, env=None, **options):
+    job = submit(command, env=env, profile=Profile(**options), scheduler="local_cwd")
+    return job, succeeded(job).ranks[0]
+
+
+@pytest.fixture
+def nsys_without_importer(nsys, tmp_path):
+    target = Path(nsys).parent
+    copy = tmp_path / "host" / target.name
+    copy.parent.mkdir()
+    run("cp", "-R", "--symbolic-link", target, copy)
+    (copy / "nsys").unlink()
+    shutil.copy(nsys, copy)
+    return copy / "nsys"
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "cause"),
+    [
+        (LIGHT, {"steps": "10:15"}, "the window 10:15 was never reached: 8 steps were seen"),
+        ([sys.executable, "-c", "import torch"], {}, "no step was ever seen; .*torchx_prof.step()"),
+        ([sys.executable, "-I", "-c", "pass"], {}, "no step was ever seen, .* without -I"),
+        (LIGHT, {"steps": "api"}, "never called cudaProfilerStart"),
+        (["true"], {"steps": "api"}, "never called cudaProfilerStart"),
+        (["true"], {"steps": "all"}, "recorded no step, range or CUDA call"),
+        (LIGHT, {"nsys": "/opt/none/nsys"}, "/opt/none/nsys was not found"),
+        (LIGHT, {"nsys": "/bin/true"}, "does not answer like Nsight Systems"),
+        (LIGHT, {"scratch": "/proc/none$RANK"}, r"no scratch space \(/proc/none0:"),
+    ],
+)
+def test_no_profile_comes_with_a_cause(command, options, cause):
+    job, rank = lone_rank(command, **options)
+    assert rank.status in ("missing", "empty")
+    assert re.search(cause, rank.reason)
+    assert rank.reason in job.logs(0)
+    assert rank.reason in torchx_prof("status", job.run_dir, code=1).stdout
+
+
+def test_a_missing_nsys_is_in_the_first_line_of_the_log(cluster):
+    job = submit(LIGHT, profile=Profile(nsys="/opt/none/nsys"))
+    succeeded(job)
+    first, second, *_ = job.logs(0, "stderr").splitlines()
+    assert "training goes on unprofiled: /opt/none/nsys was not found on n" in first
+    assert second == "err of rank 0"
+
+
+def test_strict_fails_before_the_program_starts(scheduler):
+    job = submit(
+        LIGHT, ranks_per_node=2, profile=Profile(nsys="/opt/none/nsys", strict=True), scheduler=scheduler
+    )
+    status = job.wait(WAIT_S)
+    assert (status.state, status.exit_code) == ("FAILED", 1)
+    assert "was not found" in status.cause
+    assert "of rank" not in job.logs(0)
+
+
+def test_a_later_window_that_is_never_reached_leaves_the_rank_partial():
+    job, rank = lone_rank(steps="1:3,6:12,50:51")
+    assert [(window.status, window.steps) for window in rank.windows] == [
+        ("complete", [1, 2]),
+        ("partial", [6, 7]),
+        ("missing", []),
+    ]
+    assert rank.status == "partial"
+    assert captured(job.run_dir, window=1) == {0: [6, 7]}
+
+
+def test_flags_that_this_nsys_refuses_cost_only_themselves():
+    job, rank = lone_rank(steps="1:3", nsys_args="--from-the-future=true")
+    assert captured(job.run_dir) == {0: [1, 2]}
+    assert "from-the-future" in rank.notes[0]
+
+
+def test_without_its_importer_nsys_leaves_the_raw_stream(cluster, nsys_without_importer, nsys):
+    job, rank = lone_rank(steps="1:3,5:6", nsys=nsys_without_importer)
+    assert "importer is missing" in rank.reason
+    (importer,) = Path(nsys).parent.parent.glob("*/QdstrmImporter")
+    for number, stream in enumerate(sorted(job.run_dir.rglob("rank0.*.qdstrm"))):
+        run(importer, "--input-file", stream, "--output-file", f"saved{number}.nsys-rep")
+    assert [steps_in(path) for path in sorted(Path().glob("saved*"))] == [[1, 2], [5]]
+    assert "importer is missing" in torchx_prof("doctor", "--nsys", nsys_without_importer, code=1).stdout
+
+
+@pytest.mark.parametrize("backend", ["nsys", "torch"])
+def test_a_program_that_used_cuda_and_left_no_trace_of_it_is_called_out(backend):
+    # No GPU is here to use, so the program only says that it has.
+    pretend = (
+        "import torch, runpy, torchx_prof.agent.gpu as gpu; gpu.in_use = lambda: True; gpu.drain = dict;"
+    )
+    _, rank = lone_rank(
+        [sys.executable, "-c", f"{pretend} runpy.run_path({LIGHT[1]!r})"], steps="2:4", backend=backend
+    )
+    assert (rank.status, rank.windows[0].steps) == ("partial", [2, 3])
+    assert "CUDA was never traced" in rank.reason
+
+
+@pytest.mark.parametrize("backend", ["nsys", "torch"])
+def test_only_nsyss_own_report_holds_the_environment(cluster, monkeypatch, backend):
+    secret = "hf_0123456789abcdef"
+    monkeypatch.setenv("HF_TOKEN", secret)
+    before = os.umask(0o027)
+    try:
+        job = submit(["python", TRAIN], profile=Profile(steps="3:6", backend=backend))
+    finally:
+        os.umask(before)
+    succeeded(job)
+    assert ("with HF_TOKEN" in job.logs(0) or ", HF_TOKEN" in job.logs(0)) == (backend == "nsys")
+    written = [path for path in Path().rglob("*") if path.is_file() and path.suffix != ".nsys-rep"]
+    assert len(written) > 8
+    for path in written:
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        assert secret.encode() not in content, path
+    modes = {
+        (path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in [job.run_dir, *job.run_dir.rglob("*")]
+    }
+    assert modes == {(True, 0o750), (False, 0o640)}
+
+
+def test_doctor_on_the_compute_nodes(cluster):
+    lines = run("srun", "--nodes=2", "torchx-prof", "doctor", "--json").stdout.splitlines()
+    answers = sorted(map(json.loads, lines), key=lambda answer: answer["host"])
+    assert [answer["host"] for answer in answers] == ["n1", "n2"]
+    for answer in answers:
+        checks = {check["name"]: check for check in answer["checks"]}
+        assert list(checks) == ["slurm", "output", "scratch", "nvml", "nsys", "window", "counters"]
+        assert "3 of 3 steps" in checks["window"]["text"]
+        assert all(check["fix"] for check in checks.values() if check["result"] != "ok")
+
+
+def test_doctor_gives_a_fix_for_each_failure(bare_cluster):
+    Path("file").touch()
+    text = torchx_prof("doctor", "--nsys=/none", "--out=file/run", "--scratch=/proc/none", code=1).stdout
+    assert [line.split()[1] for line in text.splitlines() if line.startswith("  failed")] == [
+        "output",
+        "scratch",
+        "nsys",
+    ]
+    assert "no accounting" in text
+    assert text.count("fix:") >= 4

@@ -1,0 +1,25 @@
+import pytest
+
+from torchx_prof import BadInput
+from torchx_prof.node.surroundings import find_place, first_host
+
+
+@pytest.mark.parametrize(
+    ("nodelist", "host"),
+    [("n1", "n1"), ("gpu[07-09,12],cpu1", "gpu07"), ("a,b[1-2]", "a"), ("r[1,3]n[01-04]-ib", "r1n01-ib")],
+)
+def test_first_host(nodelist, host):
+    assert first_host(nodelist) == host
+
+
+def test_torchruns_of_several_nodes_agree_without_slurm():
+    job = {"WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+    first, last = (
+        find_place(job | {"RANK": rank, "GROUP_RANK": node}) for rank, node in (("0", "0"), ("3", "1"))
+    )
+    assert first.job_id == last.job_id != find_place(job | {"RANK": "0", "MASTER_PORT": "2"}).job_id
+
+
+def test_a_variable_that_is_no_number_is_named():
+    with pytest.raises(BadInput, match="RANK='x'"):
+        find_place({"RANK": "x", "WORLD_SIZE": "2"})

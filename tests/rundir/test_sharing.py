@@ -1,0 +1,67 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from torchx_prof import BadInput, Job
+from torchx_prof.cli.main import main
+from torchx_prof.rundir import claim, outcome
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.status import RankStatus, WindowStatus
+
+
+def manifest(run_id, world_size=2):
+    return claim.manifest(run_id, "job", world_size, {"steps": "1:2", "sbatch_args": ["--export=KEY=1"]}, {})
+
+
+def test_of_many_runs_that_want_a_folder_one_gets_it(tmp_path):
+    def tries(number):
+        try:
+            return claim.claim(RunDir(tmp_path), manifest(f"run{number}"))
+        except BadInput:
+            return None
+
+    with ThreadPoolExecutor(16) as pool:
+        results = list(pool.map(tries, range(64)))
+    assert (results.count(True), results.count(None)) == (1, 63)
+    assert RunDir(tmp_path).manifest["id"] == f"run{results.index(True)}"
+    assert RunDir(tmp_path).manifest["options"] == {"steps": "1:2"}
+    assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_a_barrier_names_one_last_rank(tmp_path):
+    barrier = outcome.Barrier(RunDir(tmp_path).attempt(0), "ended", 32)
+    with ThreadPoolExecutor(16) as pool:
+        assert not any(pool.map(barrier.arrive, range(20))) and not barrier.passed()
+        assert sum(pool.map(barrier.arrive, range(32))) == 1 and barrier.passed()
+
+
+def test_the_earliest_failure_counts_whoever_writes_first(tmp_path):
+    attempt = RunDir(tmp_path).attempt(0)
+    for rank, time_ns in ((0, 20), (1, 10), (2, 30)):
+        outcome.record_failure(attempt, outcome.Failure(rank, 1, time_ns, "cause", False))
+    assert outcome.first_failure(attempt).rank == 1
+
+
+def test_a_newer_or_foreign_folder_is_refused(tmp_path):
+    with pytest.raises(BadInput, match="not a run folder"):
+        Job(tmp_path)
+    (tmp_path / "run.json").write_text(json.dumps(manifest("a") | {"format": 2}))
+    with pytest.raises(BadInput, match="has format 2"):
+        Job(tmp_path)
+
+
+def test_the_status_of_a_thousand_ranks_fits_a_screen_and_stays_text(tmp_path, capsys):
+    claim.claim(RunDir(tmp_path), manifest("a", 1024))
+    attempt = RunDir(tmp_path).attempt(0)
+    for rank in range(1024):
+        status = RankStatus(rank, f"n{rank // 8}", "ended", "complete", exit_code=0, steps_seen=20)
+        status.windows = [WindowStatus(0, "complete", steps=[3, 4])]
+        if rank == 77:
+            status.status, status.reason = "empty", "\x1b[2Jgone"
+        attempt.write_status(status)
+    outcome.record_end(attempt, 0)
+    assert main(["status", str(tmp_path)]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2].split() == ["0-76,78-1023", "128", "hosts", "ended", "0", "20", "3-4", "complete"]
+    assert lines[4:] == [r"rank 77: \x1b[2Jgone"]

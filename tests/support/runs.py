@@ -1,0 +1,95 @@
+"""Runs the commands, and reads their traces back without the product's own readers."""
+
+import contextlib
+import gzip
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.needs import ROOT, need_nsys
+from tests.support.cluster import PATIENCE_S
+from torchx_prof import Job
+
+BIN = Path(sys.executable).parent
+PROGRAMS = ROOT / "tests" / "programs"
+TRAIN = str(ROOT / "examples" / "train.py")
+# Steps through torchx_prof.step(), and starts in a fraction of the time that torch takes.
+LIGHT = [sys.executable, str(PROGRAMS / "light.py")]
+WAIT_S = 2 * PATIENCE_S
+
+
+def run(*command, code=0, **options):
+    done = subprocess.run(
+        list(map(os.fspath, command)), capture_output=True, errors="replace", timeout=WAIT_S, **options
+    )
+    assert code is None or done.returncode == code, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def torchx(*words, **options):
+    return run(BIN / "torchx", *words, **options)
+
+
+def torchx_prof(*words, **options):
+    return run(BIN / "torchx-prof", *words, **options)
+
+
+def succeeded(job):
+    job = job if isinstance(job, Job) else Job(job)
+    status = job.wait(WAIT_S)
+    assert (status.state, status.exit_code) == ("SUCCEEDED", 0), f"{status}\n{job.logs(0)}"
+    return status
+
+
+@contextlib.contextmanager
+def exported(report):
+    with tempfile.TemporaryDirectory() as folder:
+        database = os.path.join(folder, "report.sqlite")
+        run(need_nsys("2026.1"), "export", "--type=sqlite", f"--output={database}", report)
+        with contextlib.closing(sqlite3.connect(database)) as db:
+            yield db
+
+
+def nvtx_names(report):
+    """The finished ranges in a report, read back with `nsys export`."""
+    with exported(report) as db:
+        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'NVTX_EVENTS'").fetchall():
+            return []
+        rows = db.execute(
+            "SELECT coalesce(text, value) FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId "
+            'WHERE eventType IN (59, 60) AND "end" < (SELECT duration FROM ANALYSIS_DETAILS)'
+        )
+        return [name for (name,) in rows]
+
+
+def steps_in(trace):
+    if trace.suffix == ".nsys-rep":
+        names = nvtx_names(trace)
+    else:
+        events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+        names = [event["name"] for event in events if event.get("cat") == "user_annotation"]
+    marks = (re.fullmatch(r"(?:step |ProfilerStep#)(\d+)", name or "") for name in names)
+    return sorted(int(mark[1]) for mark in marks if mark)
+
+
+def captured(run_dir, attempt=0, window=0):
+    """Each rank's step marks, once for every time that they occur in its traces."""
+    found = {}
+    for trace in sorted(Path(run_dir, f"attempt-{attempt}", f"window-{window}", "traces").glob("rank*")):
+        rank = int(re.match(r"rank(\d+)\.", trace.name)[1])
+        found[rank] = sorted(found.get(rank, []) + steps_in(trace))
+    return found
+
+
+def on_each(ranks, steps):
+    return {rank: list(steps) for rank in range(ranks)}
+
+
+def seen_by(folder, rank):
+    """The arguments and environment that light.py wrote down."""
+    return json.loads(Path(folder, f"seen.{rank}.json").read_text())

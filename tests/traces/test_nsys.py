@@ -1,0 +1,139 @@
+import contextlib
+import csv
+import io
+import os
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from tests.report.inputs import RECORDINGS, rows
+from torchx_prof.node.nsys_program import export_sqlite
+from torchx_prof.report.load import load_report
+from torchx_prof.traces.model import Unreadable
+from torchx_prof.traces.nsys import read_nsys
+
+STEPS = """
+import time
+from torchx_prof.agent.nvtx import Nvtx
+
+nvtx = Nvtx()
+window = nvtx.start_registered({name!r}, {domain!r})
+for step in range(3):
+    mark = nvtx.start(b"step %d" % step)
+    nvtx.push(b"data")
+    time.sleep(0.002)
+    nvtx.pop()
+    nvtx.end(mark)
+nvtx.start(b"step 3")
+nvtx.push(b"never popped")
+nvtx.end_registered(window)
+"""
+
+
+@pytest.fixture(scope="module")
+def original(nsys, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "rank0.sqlite"
+    export_sqlite(nsys, RECORDINGS / "nsys-straggler/rank0.nsys-rep", path)
+    return path
+
+
+@pytest.fixture
+def export(original, tmp_path):
+    return shutil.copy(original, tmp_path / "a ?#%20.sqlite")
+
+
+def alter(path, script):
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.executescript(script)
+
+
+def record(nsys, tmp_path, *command):
+    from torchx_prof.agent.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
+
+    (tmp_path / "steps.py").write_text(STEPS.format(name=CAPTURE_RANGE, domain=CAPTURE_DOMAIN))
+    flags = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--output=out"]
+    # Sessions that share a temporary folder can disturb each other.
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    subprocess.run([nsys, "profile", *flags, *command], cwd=tmp_path, env=environment, check=True)
+    return load_report(tmp_path / "out.nsys-rep", nsys=nsys)
+
+
+@pytest.mark.parametrize("version", ["nsys", "old_nsys"])
+def test_a_fresh_recording_loses_its_unfinished_ranges_and_our_window(version, request, tmp_path):
+    (rank,) = record(request.getfixturevalue(version), tmp_path, sys.executable, "steps.py").ranks
+    assert (rank.status, rank.device) == ("complete", None)
+    assert [step.step for step in rank.steps] == [0, 1, 2]
+    assert [(row.name, row.count) for row in rank.averages["ranges"]] == [("data", 3)]
+
+
+def test_a_launchers_processes_become_ranks(nsys, tmp_path):
+    report = record(nsys, tmp_path, "sh", "-c", '"$0" steps.py & "$0" steps.py; wait', sys.executable)
+    assert [(rank.rank, len(rank.steps)) for rank in report.ranks] == [(0, 3), (1, 3)]
+
+
+@pytest.mark.parametrize(
+    ("summary", "table"), [("cuda_gpu_kern_sum", "kernels"), ("cuda_api_sum", "cuda_calls")]
+)
+def test_averages_equal_nsys_stats(nsys, original, summary, table):
+    command = [nsys, "stats", "--quiet", "--format=csv", f"--report={summary}", original]
+    _, *lines = csv.reader(io.StringIO(subprocess.check_output(command, text=True).strip()))
+    # nsys leaves some version suffixes on the names of calls.
+    theirs = {
+        re.sub(r"_v\d{5}$", "", line[-1]): tuple(int(line[column]) for column in (1, 2, 5, 6))
+        for line in lines
+    }
+    ours = rows(load_report(original).ranks[0], table)
+    assert {name: (row.total_ns, row.count, row.min_ns, row.max_ns) for name, row in ours.items()} == theirs
+
+
+def test_metrics_equal_the_databases_means(original):
+    (metrics,) = load_report(original).ranks[0].gpu_metrics
+    with contextlib.closing(sqlite3.connect(original)) as database:
+        query = "SELECT metricName, avg(value) FROM GPU_METRICS JOIN TARGET_INFO_GPU_METRICS USING (metricId)"
+        means = dict(database.execute(f"{query} GROUP BY 1"))
+    assert (metrics["device"], metrics["source"]) == (0, "nsys")
+    assert metrics["sm_active_pct"] == pytest.approx(means["SMs Active [Throughput %]"], abs=0.01)
+    assert metrics["tensor_active_pct"] == pytest.approx(means["Tensor Active [Throughput %]"], abs=0.01)
+    assert metrics["sm_clock_mhz"] == pytest.approx(means["GPC Clock Frequency [MHz]"] / 1e6, abs=0.01)
+
+
+def test_only_the_rank_is_taken_from_the_environment(export):
+    change = "UPDATE META_DATA_CAPTURE SET value = '{}' WHERE value LIKE '{}';".format
+    alter(export, change('RANK="5"', "RANK=%") + change('TOKEN="hunter2"', "HOME=%"))
+    report = load_report(export)
+    assert (report.ranks[0].rank, report.ranks[0].host) == (5, "node0")
+    assert b"hunter2" not in report.json_bytes()
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME", "GPU_METRICS", "ANALYSIS_DETAILS", "META_DATA_CAPTURE"],
+)
+def test_an_absent_table_costs_only_its_own_figures(export, table):
+    alter(export, f"DROP TABLE {table}")
+    (rank,) = load_report(export).ranks
+    assert (rank.status, rank.kernel_count, rank.compute_ns) == ("complete", 3125, 15347719)
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("UPDATE META_DATA_EXPORT SET value = '4' WHERE name LIKE '%MAJOR'", "schema 4.*upgrade"),
+        ("DROP TABLE META_DATA_EXPORT; DROP TABLE StringIds", "not one that `nsys export` wrote"),
+        ("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET streamId = 'x' WHERE rowid = 9", "streamId"),
+    ],
+)
+def test_other_databases_are_refused(export, script, reason):
+    alter(export, script)
+    with pytest.raises(Unreadable, match=reason):
+        read_nsys(export)
+
+
+def test_a_truncated_export_is_refused(export):
+    export.write_bytes(export.read_bytes()[:1_000_000])
+    with pytest.raises(Unreadable, match="cut short"):
+        read_nsys(export)
