@@ -1,0 +1,104 @@
+"""What profiling costs a job: bare, under a hand-written nsys line, and under torchx_prof, in turn."""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from torchx_prof import Profile
+from torchx_prof.node.nsys_fit import fit, known_flags
+from torchx_prof.node.nsys_program import find_nsys
+from torchx_prof.plan.nsys_flags import nsys_flags, spell
+from torchx_prof.rundir.folder import RunDir
+
+# Steps before the window, in it, and after it: about two seconds each.
+PHASE_STEPS = {"launch-bound": 700, "compute-bound": 60}
+# Each pair is a variant and the one that it is held against. The first shows the noise.
+COMPARISONS = [
+    ("bare again", "bare"),
+    ("not profiled", "bare"),
+    ("by hand", "bare"),
+    ("torchx_prof", "by hand"),
+]
+STEP_TIMES = ("before", "inside", "after")
+WAITS = ("start-up", "opening", "closing")
+
+
+def command(variant: str, kind: str, nsys: str, folder: Path) -> list[str]:
+    count = PHASE_STEPS[kind]
+    window = f"{count}:{2 * count}"
+    job = [sys.executable, str(Path(__file__).with_name("overhead_job.py")), kind, str(3 * count)]
+    if variant.startswith("bare"):
+        return [*job, ""]
+    if variant == "by hand":
+        flags = fit(nsys_flags(Profile(), metrics=False), known_flags(nsys, folder))
+        flags |= {"nvtx-capture": "window@by_hand", "output": str(folder / "report")}
+        return [nsys, "profile", *spell(flags), "--show-output=true", *job, window]
+    options = [f"--steps={window}", f"--out={folder}/run", f"--nsys={nsys}", "--gpu_metrics=off"]
+    ranks = "--ranks=" if variant == "not profiled" else "--ranks=all"
+    return [sys.executable, "-m", "torchx_prof", "exec", *options, ranks, "--", *job, ""]
+
+
+def measure(variant: str, kind: str, nsys: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as name:
+        words = command(variant, kind, nsys, folder := Path(name))
+        launched = time.time()
+        output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+        if variant == "by hand" and not (folder / "report.nsys-rep").exists():
+            sys.exit("the hand-written line recorded nothing; nsys 2024 needs nvtx 0.2.10")
+        if variant == "torchx_prof" and (status := RunDir(folder / "run").attempt().status(0)).reason:
+            sys.exit(f"torchx_prof recorded nothing: {status.reason}")
+    ends = json.loads(output[output.index('{"started"') :].splitlines()[0])["ends"]
+    steps = [later - earlier for earlier, later in itertools.pairwise(ends)]
+    first, stop = PHASE_STEPS[kind], 2 * PHASE_STEPS[kind]
+    return {
+        "before": undisturbed(steps[5 : first - 1]),
+        "inside": undisturbed(steps[first + 1 : stop - 1]),
+        "after": undisturbed(steps[stop + 1 :]),
+        "start-up": ends[0] - launched,
+        # The two steps around each edge, wherever in them the stall falls.
+        "opening": sum(steps[first - 1 : first + 1]),
+        "closing": sum(steps[stop - 1 : stop + 1]),
+    }
+
+
+def undisturbed(steps: list[float]) -> float:
+    """The first decile. A shared machine slows whole stretches; a cost per step shows in every step."""
+    return statistics.quantiles(steps, n=10)[0]
+
+
+def spread(ratios: list[float]) -> str:
+    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{middle:.3f} ({low:.2f}-{high:.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    rounds = max(parser.parse_args().rounds, 2)
+    nsys = find_nsys() or sys.exit("nsys was not found; run scripts/get-nsys.sh")
+    variants = list(dict.fromkeys(itertools.chain(*COMPARISONS)))
+    columns = (*STEP_TIMES, *WAITS)
+    for kind in ("launch-bound", "compute-bound"):
+        runs: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
+        for number in range(rounds):
+            for variant in random.Random(number).sample(variants, len(variants)):
+                runs[variant].append(measure(variant, kind, nsys))
+        print(f"\n| {kind} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+        for variant in ("bare", "by hand", "torchx_prof"):
+            medians = (statistics.median(run[column] for run in runs[variant]) for column in columns)
+            print(f"| {variant}, ms | {' | '.join(f'{median * 1000:.2f}' for median in medians)} |")
+        for variant, base in COMPARISONS:
+            pairs = list(zip(runs[variant], runs[base], strict=True))
+            cells = (spread([ours[column] / theirs[column] for ours, theirs in pairs]) for column in columns)
+            print(f"| {variant} / {base} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

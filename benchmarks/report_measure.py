@@ -1,0 +1,56 @@
+"""Times whole processes for the report's benchmarks. It imports little, since a child starts at its size."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+SHARED = Path(__file__).resolve().parent.parent.parent / "shared"
+REPORT = (sys.executable, "-m", "torchx_prof", "report")
+
+Command = Sequence[str | Path]
+
+
+class Usage(NamedTuple):
+    wall_s: float
+    cpu_s: float
+    peak_mb: float
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:7.2f} s wall {self.cpu_s:7.2f} s CPU {self.peak_mb:6.0f} MB"
+
+
+def run_once(command: Command) -> Usage:
+    with tempfile.TemporaryFile() as errors:
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            errors.seek(0)
+            sys.exit(f"{command[0]} exited with {process.returncode}:\n{errors.read().decode()[-2000:]}")
+    return Usage(wall, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+
+
+def side_by_side(commands: Mapping[str, Command], repeats: int) -> list[Usage]:
+    """Medians. The commands take turns, so that other load on the machine hits them alike."""
+    rounds = [[run_once(command) for command in commands.values()] for _ in range(repeats)]
+    medians = [Usage(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)]
+    for label, usage in zip(commands, medians, strict=True):
+        print(f"  {label:<28}{usage}", flush=True)
+    return medians
+
+
+def check(label: str, value: float, *, least: float = 0, most: float = float("inf")) -> bool:
+    met = least <= value <= most
+    goal = f"at least {least:g}" if least else f"at most {most:.3g}"
+    print(f"  {label}: {value:.3g} ({goal}){'' if met else '  MISSED'}", flush=True)
+    return met
