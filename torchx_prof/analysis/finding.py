@@ -30,7 +30,7 @@ class Loss:
         self._ranks = sorted(ranks)
         self._lost_ns = lost_ns
         self._step_ns = median(job.rank_step_ns[rank] for rank in ranks)
-        self.window = next(iter(job.steady[ranks[0]].values())).window
+        self.window = job.first_steady_window(ranks[0])
         self.per_step = " a step" if job.marked else " in all"
         self.amount = f"{duration(lost_ns)}{self.per_step} ({percent(lost_ns, self._step_ns)})"
         self.where = "" if len(ranks) == len(job.ranks) else f" on {number_list('rank', ranks)}"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchx_prof.analysis.finding import Finding, Loss
-from torchx_prof.analysis.hardware import idle_tensor_cores, throttling
+from torchx_prof.analysis.hardware import hardware_findings
 from torchx_prof.analysis.names import BLOCKING_CALL
 from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.stragglers import MIN_STEPS, waits_by_rank
@@ -46,8 +46,7 @@ def find_findings(job: Job, stragglers: list[Straggler], waits: Waits) -> list[F
         *_exposed_communication(job, waits),
         *_synchronisation(job),
         *_pageable_copies(job),
-        *idle_tensor_cores(job),
-        *throttling(job),
+        *hardware_findings(job),
     ]
     return sorted(found, key=lambda finding: -finding.lost_ns_per_step)
 

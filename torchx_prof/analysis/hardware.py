@@ -23,7 +23,12 @@ _THROTTLED_PCT = 10
 _CLOCK_DROP = 0.10
 
 
-def metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
+def hardware_findings(job: Job) -> list[Finding]:
+    sampled = _metrics_by_rank(job)
+    return [*_idle_tensor_cores(job, sampled), *_throttling(job, sampled)]
+
+
+def _metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
     """One rank samples all GPUs of its host. This hands each rank those of its own GPU."""
     sampled: dict[tuple[object, int], list[Metrics]] = defaultdict(list)
     for rank in job.ranks:
@@ -32,7 +37,7 @@ def metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
     found = {}
     for rank in job.ranks:
         if rank.rank in job.steady and rank.rank is not None:
-            device = next(iter(job.steady[rank.rank].values())).window.main_device.device
+            device = job.first_steady_window(rank.rank).main_device.device
             if device is not None and (own := sampled.get((rank.host or rank.rank, device))):
                 found[rank.rank] = own
     return found
@@ -43,18 +48,17 @@ def _mean(metrics: list[Metrics], name: str) -> float | None:
     return fmean(values) if values else None
 
 
-def idle_tensor_cores(job: Job) -> Iterator[Finding]:
+def _idle_tensor_cores(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
     """The time is that of the matrix kernels concerned: the most that could be won."""
-    sampled = metrics_by_rank(job)
     verdicts: dict[tuple[re.Pattern[str], str], bool] = {}
     at_stake, activity = {}, []
-    for rank, steps in job.steady.items():
+    for rank in job.steady:
         sm, tensor = (_mean(sampled.get(rank, []), name) for name in ("sm_active_pct", "tensor_active_pct"))
         measured_idle = bool(
             sm and tensor is not None and sm >= _BUSY_SM_PCT and tensor < _IDLE_TENSOR_SHARE_OF_SM * sm
         )
         pattern = MATRIX_KERNEL if measured_idle else PLAIN_FP32_KERNEL
-        device = next(iter(steps.values())).window.main_device
+        device = job.first_steady_window(rank).main_device
         rows = device.averages.get("kernels", [])
         verdicts.update(
             {
@@ -85,9 +89,8 @@ def idle_tensor_cores(job: Job) -> Iterator[Finding]:
     )
 
 
-def throttling(job: Job) -> Iterator[Finding]:
+def _throttling(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
     """The time is what compute would save at the highest clock seen in the job."""
-    sampled = metrics_by_rank(job)
     peak = max((entry.peak_clock_mhz or 0 for metrics in sampled.values() for entry in metrics), default=0)
     lost, clocks, shares, reasons = {}, [], [], set()
     for rank, metrics in sampled.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -42,7 +42,11 @@ class RankStep(NamedTuple):
         return self.window.main_device.costs[self.position]
 
 
-def keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
+def median_cost(costs: Collection[StepCost]) -> StepCost:
+    return StepCost(*(median(getattr(cost, name) for cost in costs) for name in StepCost.__struct_fields__))
+
+
+def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
     uses: Counter[int | None] = Counter()
     steps = {}
     for window in rank.windows:
@@ -56,7 +60,7 @@ class Job:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
         self.steps = {
-            rank.rank: keyed_steps(rank) for rank in ranks if rank.rank is not None and rank.windows
+            rank.rank: _keyed_steps(rank) for rank in ranks if rank.rank is not None and rank.windows
         }
         self.marked = any(number is not None for steps in self.steps.values() for number, _ in steps)
         self.has_gpu = any(d.device is not None for rank in ranks for w in rank.windows for d in w.devices)
@@ -92,6 +96,9 @@ class Job:
                 return {rank: steps for rank, steps in chosen.items() if steps}
         return {}
 
+    def first_steady_window(self, rank: int) -> Window:
+        return next(iter(self.steady[rank].values())).window
+
     def per_rank(self, figure: Callable[[RankStep], int]) -> dict[int, int]:
         """Each rank's median over its steady steps."""
         return {rank: median(map(figure, steps.values())) for rank, steps in self.steady.items()}
@@ -107,12 +114,7 @@ class Job:
     @cached_property
     def costs(self) -> dict[int, StepCost]:
         """Each rank's median of each cost."""
-        medians = {}
-        for rank, steps in self.steady.items():
-            costs = [step.cost for step in steps.values()]
-            fields = StepCost.__struct_fields__
-            medians[rank] = StepCost(*(median(getattr(cost, name) for cost in costs) for name in fields))
-        return medians
+        return {rank: median_cost([s.cost for s in steps.values()]) for rank, steps in self.steady.items()}
 
     @cached_property
     def ranks_of_step(self) -> dict[StepKey, dict[int, RankStep]]:

@@ -38,16 +38,15 @@ def time_before_ranges(ranges: Events, names: list[str], steps: Steps) -> dict[s
     ranges = ranges.take(np.lexsort((-ranges.end, ranges.start)))
     gaps = Intervals.covering(ranges.start, ranges.end).gaps(int(steps.start[0]), int(ranges.start[-1]))
     name = ranges.name[np.searchsorted(ranges.start, gaps.end)]
-    return _longest_per_step(name, gaps.start, gaps.end, names, steps, clip=True)
+    # Only the part inside the step where a gap ends counts.
+    step = steps.holding(gaps.end)
+    start = np.where(step >= 0, np.maximum(gaps.start, steps.start[step]), gaps.end)
+    return _longest_per_step(name, start, gaps.end, names, steps)
 
 
 def _longest_per_step(
-    name: Column, start: Column, end: Column, names: list[str], steps: Steps, clip: bool = False
+    name: Column, start: Column, end: Column, names: list[str], steps: Steps
 ) -> dict[str, list[int]]:
-    """With `clip`, only the part inside the step where an interval ends counts."""
-    if clip:
-        step = steps.holding(end)
-        start = np.where(step >= 0, np.maximum(start, steps.start[step]), end)
     totals = sum_by(name, end - start, len(names))
     places = {}
     for number in np.argsort(-totals, kind="stable")[:_MAX_PLACES].tolist():

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from torchx_prof.analysis.averages import combine, merge_averages
-from torchx_prof.analysis.job import Job, Rank, keyed_steps
+from torchx_prof.analysis.job import Job, Rank
 from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.summary import TABLES, Average, Device, Metrics, Totals, Window
 
@@ -104,7 +104,8 @@ def _merged(parts: list[tuple[Window, dict[str, list[Average]]]]) -> dict[str, l
 
 def _steps(job: Job, rank: Rank, device: int | None) -> list[StepEntry]:
     entries = []
-    for key, step in keyed_steps(rank).items():
+    steps = {} if rank.rank is None else job.steps.get(rank.rank, {})
+    for key, step in steps.items():
         if key[0] is not None:
             costs = [d.costs[step.position] for d in step.window.devices if d.device == device]
             parts = structs.astuple(costs[0])[:4] if costs else (0, 0, 0, step.duration_ns)

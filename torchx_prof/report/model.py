@@ -12,9 +12,8 @@ import msgspec
 
 from torchx_prof.analysis.clocks import Clocks
 from torchx_prof.analysis.findings import find_findings
-from torchx_prof.analysis.job import Job
+from torchx_prof.analysis.job import Job, median_cost
 from torchx_prof.analysis.matching import match_collectives
-from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.stragglers import MIN_STEPS, find_stragglers, waits_per_step
 from torchx_prof.analysis.summary import StepCost
 from torchx_prof.analysis.tables import JobAverage, job_averages, rank_entries
@@ -59,10 +58,7 @@ class Report:
 
     @cached_property
     def typical_step(self) -> StepCost:
-        costs = self.job.costs.values()
-        return StepCost(
-            *(median(getattr(cost, name) for cost in costs) for name in StepCost.__struct_fields__)
-        )
+        return median_cost(self.job.costs.values())
 
     @cached_property
     def averages(self) -> dict[str, list[JobAverage]]:
