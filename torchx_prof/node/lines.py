@@ -1,4 +1,4 @@
-"""Reads what a pipe, FIFO or socket has to offer, without ever waiting for it."""
+"""JSON lines between a rank's processes. Reading them never waits."""
 
 from __future__ import annotations
 
@@ -44,3 +44,8 @@ class LineReader:
 
 def encode(**message: object) -> bytes:
     return json.dumps(message).encode() + b"\n"
+
+
+def tell_supervisor(**message: object) -> None:
+    """For a helper process, whose output the supervisor reads."""
+    print(json.dumps(message), flush=True)

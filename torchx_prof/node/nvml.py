@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchx_prof.node.lines import LineReader, encode
+from torchx_prof.node.lines import LineReader, tell_supervisor
 from torchx_prof.rundir.atomic import replacing
 
 _INTERVAL_S = 0.1
@@ -120,24 +120,20 @@ class Sampler:
             draft.write_text(json.dumps({"format": 1, "source": source, "devices": devices}))
 
 
-def _print(**message: object) -> None:
-    os.write(1, encode(**message))
-
-
 def main(count: str, visible: str | None = None) -> int:
     try:
         import pynvml
     except ImportError:
-        _print(error="nvidia-ml-py is not installed where the job runs")
+        tell_supervisor(error="nvidia-ml-py is not installed where the job runs")
         return 0
     try:
         pynvml.nvmlInit()
         entries = None if visible is None else [entry.strip() for entry in visible.split(",")]
         gpus = job_gpus(pynvml, entries, int(count))
     except pynvml.NVMLError as error:
-        _print(error=f"NVML does not work here ({error})")
+        tell_supervisor(error=f"NVML does not work here ({error})")
         return 0
-    _print(addresses=[gpu.pci for gpu in gpus], gpm=all(gpu.has_gpm for gpu in gpus))
+    tell_supervisor(addresses=[gpu.pci for gpu in gpus], gpm=all(gpu.has_gpm for gpu in gpus))
     orders = LineReader(0)
     sampler: Sampler | None = None
     while not orders.ended:
@@ -151,5 +147,5 @@ def main(count: str, visible: str | None = None) -> int:
                 with contextlib.suppress(OSError):
                     sampler.save(Path(order["save"]))
             sampler = None
-            _print(saved=order["save"])
+            tell_supervisor(saved=order["save"])
     return 0

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from torchx_prof.errors import RunFailed
 from torchx_prof.node.counting import Count, count_kineto, count_nsys
+from torchx_prof.node.lines import tell_supervisor
 from torchx_prof.node.nsys_program import export_sqlite
 from torchx_prof.node.save_order import SaveOrder
 from torchx_prof.node.scratch import full_disk
@@ -90,7 +91,9 @@ class Saver:
         no_cuda = f"CUDA was never traced, though the program used it{said}; is another profiler attached?"
         lost = sorted(finished.difference(window.steps))
         if order.expects_counters and not counts[0].has_counters:
-            _print(note=f"the report of window {order.window} has no GPU metrics; did a collector take them?")
+            tell_supervisor(
+                note=f"the report of window {order.window} has no GPU metrics; did a collector take them?"
+            )
         if not window.events:
             nothing = no_cuda if order.expects_cuda else "the program recorded no step, range or CUDA call"
             self._tell("empty", full_disk(self._scratch) or order.cut or nothing)
@@ -114,13 +117,13 @@ class Saver:
             self._publish("summary", summary, f"{tag}summary.json.gz")
         except Exception as error:
             why = f"{error.name} is not installed here" if isinstance(error, ImportError) else str(error)
-            _print(note=f"reducing the trace is left to `torchx-prof report`: {why}")
+            tell_supervisor(note=f"reducing the trace is left to `torchx-prof report`: {why}")
             if order.nsys:
                 self._publish("sqlite", trace, f"{tag}sqlite")
 
     def _tell(self, status: Status, reason: str | None, **more: object) -> None:
         self._window.status, self._window.reason = status, reason
-        _print(window=asdict(self._window), **more)
+        tell_supervisor(window=asdict(self._window), **more)
 
 
 def _suffix(kind: FileKind, path: Path) -> str:
@@ -129,13 +132,9 @@ def _suffix(kind: FileKind, path: Path) -> str:
     return {".nsys-rep": "nsys-rep", ".gz": "pt.trace.json.gz"}.get(path.suffix, "pt.trace.json")
 
 
-def _print(**message: object) -> None:
-    print(json.dumps(message), flush=True)
-
-
 def main() -> int:
     try:
         Saver(SaveOrder(**json.load(sys.stdin))).run()
     except OSError as error:
-        _print(note=f"a window was not saved in full: {error}")
+        tell_supervisor(note=f"a window was not saved in full: {error}")
     return 0
