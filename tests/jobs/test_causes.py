@@ -4,31 +4,19 @@ import gzip
 import json
 import os
 import re
-import shutil
 import stat
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support.runs import LIGHT, TRAIN, WAIT_S, captured, run, steps_in, succeeded, torchx_prof
+from tests.support.runs import LIGHT, TRAIN, WAIT_S, captured, run, succeeded, torchx_prof
 from torchx_prof import Profile, submit
 
 
 def lone_rank(command=LIGHT, env=None, **options):
     job = submit(command, env=env, profile=Profile(**options), scheduler="local_cwd")
     return job, succeeded(job).ranks[0]
-
-
-@pytest.fixture
-def nsys_without_importer(nsys, tmp_path):
-    target = Path(nsys).parent
-    copy = tmp_path / "host" / target.name
-    copy.parent.mkdir()
-    run("cp", "-R", "--symbolic-link", target, copy)
-    (copy / "nsys").unlink()
-    shutil.copy(nsys, copy)
-    return copy / "nsys"
 
 
 @pytest.mark.parametrize(
@@ -86,16 +74,6 @@ def test_flags_that_this_nsys_refuses_cost_only_themselves():
     job, rank = lone_rank(steps="1:3", nsys_args="--from-the-future=true")
     assert captured(job.run_dir) == {0: [1, 2]}
     assert "from-the-future" in rank.notes[0]
-
-
-def test_without_its_importer_nsys_leaves_the_raw_stream(cluster, nsys_without_importer, nsys):
-    job, rank = lone_rank(steps="1:3,5:6", nsys=nsys_without_importer)
-    assert "importer is missing" in rank.reason
-    (importer,) = Path(nsys).parent.parent.glob("*/QdstrmImporter")
-    for number, stream in enumerate(sorted(job.run_dir.rglob("rank0.*.qdstrm"))):
-        run(importer, "--input-file", stream, "--output-file", f"saved{number}.nsys-rep")
-    assert [steps_in(path) for path in sorted(Path().glob("saved*"))] == [[1, 2], [5]]
-    assert "importer is missing" in torchx_prof("doctor", "--nsys", nsys_without_importer, code=1).stdout
 
 
 @pytest.mark.parametrize("backend", ["nsys", "torch"])

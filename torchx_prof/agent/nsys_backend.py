@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 import threading
 
 from torchx_prof.agent import gpu
 from torchx_prof.agent.backend import End
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.nvtx import INJECTION_VARIABLE, Nvtx
+from torchx_prof.agent.nvtx import Nvtx
 from torchx_prof.agent.peers import Peers
-from torchx_prof.agent.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE, AgentConfig
+from torchx_prof.agent.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE, INJECTION_VARIABLE, AgentConfig
+from torchx_prof.agent.signals import GUARDED
 
 # Long enough for nsys to fetch the events. It goes on writing after the process has died.
 _STOP_WAIT_S = 5.0
@@ -110,6 +112,13 @@ def _stop_session() -> None:
     env = {"TMPDIR": os.environ.get("NSYS_AGENT_TMP_DIR", "/tmp"), "HOME": os.environ.get("HOME", "/")}
     command = [nsys, "stop", f"--session={os.environ['NSYS_PROFILING_SESSION_ID']}"]
     quiet = subprocess.DEVNULL
-    stopper = subprocess.Popen(command, env=env, stdin=quiet, stdout=quiet, stderr=quiet)
+    # It inherits the mask. Signalled, it would delete the capture, and srun sends TERM more than once.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, GUARDED)
+    try:
+        stopper = subprocess.Popen(
+            command, env=env, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     with contextlib.suppress(subprocess.TimeoutExpired):
         stopper.wait(_STOP_WAIT_S)

@@ -11,7 +11,7 @@ import os
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-INJECTION_VARIABLE = "NVTX_INJECTION64_PATH"
+from torchx_prof.agent.protocol import INJECTION_VARIABLE
 
 # Numbers from the NVTX 3 ABI. The tool fills in one table of function pointers for each module.
 _VERSION = 3

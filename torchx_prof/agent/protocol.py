@@ -25,6 +25,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 CONFIG_VARIABLE = "_TORCHX_PROF_AGENT"
+# nsys sets it to a library in its own folder.
+INJECTION_VARIABLE = "NVTX_INJECTION64_PATH"
 
 # The NVTX range that nsys waits for, as `--nvtx-capture=window@torchx_prof`.
 CAPTURE_RANGE = "window"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-_GUARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
+GUARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 # A program's handler for these is its last word, and may leave without running any exit code.
 _FINAL = (signal.SIGHUP, signal.SIGTERM)
 
@@ -61,13 +61,13 @@ class SignalGuard:
         if not self._active:
             self._active = True
             self._hide()
-        for number in _GUARDED:
+        for number in GUARDED:
             current = self.installed(number)
             if isinstance(current, _Handler):
                 continue
             if callable(current) or (current == signal.SIG_DFL and not _caught_outside_python(number)):
                 self.install(number, _Handler(self, current))
-        found = {int(number): self.installed(number) for number in _GUARDED}
+        found = {int(number): self.installed(number) for number in GUARDED}
         self._tell(
             [n for n, ours in found.items() if isinstance(ours, _Handler) and not callable(ours.replaced)]
         )
@@ -119,7 +119,7 @@ class SignalGuard:
         @functools.wraps(install)
         def set_handler(signalnum: Any, handler: Any) -> Any:
             before = _unwrapped(install(signalnum, handler))
-            if self._active and signalnum in _GUARDED:
+            if self._active and signalnum in GUARDED:
                 self.engage()
             return before
 
@@ -138,7 +138,7 @@ class SignalGuard:
             signal.signal, signal.getsignal = self.install, self.installed
         # Only the main thread may do this. A handler that stays behind acts as what it replaced.
         with contextlib.suppress(ValueError):
-            for number in _GUARDED:
+            for number in GUARDED:
                 current = self.installed(number)
                 if isinstance(current, _Handler):
                     self.install(number, current.replaced)

@@ -191,13 +191,13 @@ class Capture:
             return
         no_trace = window.cut or "the agent wrote no trace"
         if self._nsys is not None:
-            report = self._nsys.whole_report(position)
-            if report is None and self._nsys.running:
+            # Asked first, since nsys may finish and end between the two questions.
+            running = self._nsys.running
+            result = self._nsys.result(position)
+            if result is None and running:
                 return
-            if report:
-                window.files.insert(0, ("trace", str(report), 0))
-            elif stream := self._nsys.take_raw_stream():
-                window.files.append(("qdstrm", str(stream), 0))
+            if result := result or self._nsys.take_raw_stream():
+                window.files.insert(0, ("qdstrm" if result.suffix == ".qdstrm" else "trace", str(result), 0))
             no_trace = verdict.why_no_report(self._task.profile, window, self._nsys.death, self._nsys.said)
         self._saves.add(self._order(window, scratch.full_disk(self._scratch.path) or no_trace))
         window.files, window.handed_over = [], True
@@ -220,6 +220,7 @@ class Capture:
             cut=cut,
             no_trace=no_trace,
             nsys=self._nsys.nsys if self._nsys else None,
+            nsys_folder=self._nsys.install_folder if self._nsys and not self._nsys.death else None,
             expects_cuda=window.used_cuda and self._traces_cuda,
             expects_counters=self._record.status.metrics_source == "nsys",
             steps_are_marked=self._nsys is not None or task.profile.cpu_activity,

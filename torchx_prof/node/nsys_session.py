@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from torchx_prof.agent.protocol import INJECTION_VARIABLE
 from torchx_prof.errors import RunFailed
 from torchx_prof.node import processes
 from torchx_prof.node.lines import LineReader
@@ -30,6 +31,8 @@ class NsysSession:
         self.nsys = nsys
         self.folder = folder
         self.gave_up: str | None = None
+        # Where the real program is. `nsys` may be a script that starts it.
+        self.install_folder: str | None = None
         self._family = family
         # Ranks that share a TMPDIR can get empty reports.
         self._env = {**env, "TMPDIR": str(folder)}
@@ -57,6 +60,7 @@ class NsysSession:
             self.kill()
             self.poll()
             raise RunFailed(self.said or f"it did not start the program (exit code {self._process.wait()})")
+        self.install_folder = os.path.dirname(found.get(INJECTION_VARIABLE, "")) or None
         if preload := found.pop(_PRELOAD, ""):
             found["LD_PRELOAD"] = preload
         return {k: v for k, v in found.items() if self._env.get(k) != v and k not in _SET_BY_SHELL}
@@ -74,9 +78,9 @@ class NsysSession:
 
     @property
     def running(self) -> bool:
-        """Its daemon goes on writing when only the command was killed."""
+        """Its daemon goes on writing when only the command was killed, or when the agent stopped it."""
         code = self._process.poll()
-        return code is None or (code < 0 and bool(_nsys_processes()))
+        return code is None or bool((code < 0 or self._streams_in_use()) and _nsys_processes())
 
     @property
     def death(self) -> str | None:
@@ -113,33 +117,45 @@ class NsysSession:
         processes.send(_nsys_processes(), signal.SIGKILL)
         self._process.kill()
 
-    def whole_report(self, position: int) -> Path | None:
-        """The report of the `position`th window that opened. nsys writes it in place."""
-        report = self._report(position)
-        if report is None or self._report(position + 1):
-            return report
-        # It removes the raw stream once the report is done.
-        unfinished = self._raw_streams() and (self.running or self.death)
-        return None if unfinished or not report.stat().st_size else report
+    def result(self, position: int) -> Path | None:
+        """What nsys made of the `position`th window that opened, once it is done with it.
+
+        That is a report, or the raw stream where the import went wrong. nsys writes both in place.
+        """
+        if not self.is_writing(position):
+            return None
+        busy = self._streams_in_use() and (self.running or self.death)
+        if busy and not self.is_writing(position + 1):
+            return None
+        # The stream goes first: a report beside it may be half written.
+        return next((path for path in self._outputs(position) if _has_content(path)), None)
 
     def is_writing(self, position: int) -> bool:
-        return self._report(position) is not None
+        return any(path.exists() for path in self._outputs(position))
 
     def take_raw_stream(self) -> Path | None:
-        """Once nsys has ended: the oldest capture that it made no report of, and that is not yet taken."""
-        left = self._raw_streams() - self._taken
+        """Once nsys has ended: the oldest capture that it did not finish, and that is not yet taken."""
+        left = self._streams_in_use() - self._taken
         if not left:
             return None
         oldest = min(left, key=lambda path: path.stat().st_mtime_ns)
         self._taken.add(oldest)
         return oldest
 
-    def _raw_streams(self) -> set[Path]:
-        return set(self.folder.glob("*.qdstrm"))
+    def _streams_in_use(self) -> set[Path]:
+        """nsys removes each as its last act for a window."""
+        return {path for path in self.folder.glob("*.qdstrm") if not path.name.startswith("report.")}
 
-    def _report(self, position: int) -> Path | None:
-        names = [f"report.{position + 1}.nsys-rep", *([] if position else ["report.nsys-rep"])]
-        return next((self.folder / name for name in names if (self.folder / name).exists()), None)
+    def _outputs(self, position: int) -> list[Path]:
+        stems = [f"report.{position + 1}", *([] if position else ["report"])]
+        return [self.folder / f"{stem}.{suffix}" for suffix in ("qdstrm", "nsys-rep") for stem in stems]
+
+
+def _has_content(path: Path) -> bool:
+    try:
+        return path.stat().st_size > 0
+    except FileNotFoundError:
+        return False
 
 
 def _nsys_processes() -> list[int]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from torchx_prof.errors import RunFailed
 from torchx_prof.node.counting import Count, count_kineto, count_nsys
 from torchx_prof.node.lines import tell_supervisor
+from torchx_prof.node.nsys_import import import_stream
 from torchx_prof.node.nsys_program import export_sqlite
 from torchx_prof.node.save_order import SaveOrder
 from torchx_prof.node.scratch import full_disk
@@ -26,6 +27,7 @@ from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RunFile, Status, WindowStatus
 
 _SUFFIXES = {"qdstrm": "qdstrm", "nvml": "nvml.json", "tensors": "tensors.json", "memory": "memory.pickle"}
+_NOT_COUNTED = "the job ended before the trace's events were counted"
 
 
 class Saver:
@@ -37,19 +39,21 @@ class Saver:
 
     def run(self) -> None:
         files = [(kind, Path(path), tag) for kind, path, tag in self._order.files]
-        traces = [(path, tag) for kind, path, tag in files if kind == "trace"]
-        for kind, path, tag in files:
-            try:
+        try:
+            for kind, path, tag in files:
                 self._publish(kind, path, tag + _suffix(kind, path))
-            except OSError as error:
-                reason = (
-                    f"the run folder cannot be written ({error.strerror}); the window's files are kept "
-                    f"in {self._scratch} on {self._order.host}"
-                )
-                return self._tell("missing", reason, keep_scratch=True)
+            streams = [path for kind, path, _ in files if kind == "qdstrm"]
+            files += [("trace", report, "") for stream in streams if (report := self._import_again(stream))]
+        except OSError as error:
+            reason = (
+                f"the run folder cannot be written ({error.strerror}); the window's files are kept "
+                f"in {self._scratch} on {self._order.host}"
+            )
+            return self._tell("missing", reason, keep_scratch=True)
+        traces = [(path, tag) for kind, path, tag in files if kind == "trace"]
         if not traces:
             return self._tell("missing", self._order.no_trace)
-        self._tell("partial", self._order.cut or "the job ended before the trace's events were counted")
+        self._tell("partial", self._order.cut or _NOT_COUNTED)
         # The trace is safe. What follows must not slow the training down.
         os.nice(10)
         try:
@@ -73,6 +77,23 @@ class Saver:
         with replacing(target) as draft:
             shutil.copyfile(source, draft)
         self._window.files.append(RunFile(kind, str(target.relative_to(self._attempt.run.path))))
+
+    def _import_again(self, stream: Path) -> Path | None:
+        """The stream stays in the run folder until its report has taken its place."""
+        order, window = self._order, self._window
+        self._tell("missing", order.no_trace)
+        report = self._scratch / f"window-{order.window}.nsys-rep"
+        imported = import_stream(stream, report, Path(order.nsys_folder)) if order.nsys_folder else None
+        if imported is None:
+            return None
+        self._publish("trace", report, "nsys-rep")
+        if imported == "flawed":
+            tell_supervisor(note=f"nsys's importer met errors, so window {order.window} may lack events")
+        (kept,) = (file for file in window.files if file.kind == "qdstrm")
+        window.files.remove(kept)
+        self._tell("partial", order.cut or _NOT_COUNTED)
+        (self._attempt.run.path / kept.path).unlink()
+        return report
 
     def _exported(self, trace: Path) -> Path:
         if self._order.nsys is None:

@@ -20,6 +20,7 @@ class SaveOrder(NamedTuple):
     cut: str | None
     no_trace: str  # the reason, should `files` hold none
     nsys: str | None
+    nsys_folder: str | None  # None where a raw stream is not worth another import
     expects_cuda: bool
     expects_counters: bool
     steps_are_marked: bool
