@@ -86,6 +86,15 @@ def test_cancel_while_all_steps_are_recorded(cluster, fault):
     assert captured(job.run_dir) == on_each(2, range(5))
 
 
+def test_term_after_term_while_all_steps_are_recorded(cluster):
+    """A launcher passes on the one that Slurm has already sent to its workers."""
+    job = start("pause", shape=(1, 1), steps="all")
+    (program,) = cluster.inside("pgrep", "--full", "^python .*faulty.py").split()
+    cluster.inside("sh", "-c", 'while kill -TERM "$0"; do sleep 0.01; done', program)
+    ended(job, cluster, says="SIGTERM", code=143)
+    assert captured(job.run_dir) == on_each(1, range(5))
+
+
 @BACKENDS
 def test_cancel_runs_the_programs_own_handlers_once(cluster, backend):
     job = start("handler", backend=backend)

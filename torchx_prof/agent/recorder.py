@@ -69,9 +69,7 @@ class Recorder:
     def cut(self, reason: str) -> None:
         """A signal may end the process. Close the open window now, keeping its finished steps."""
         with self.protected():
-            if self._open is not None and self._backend is not None:
-                self._close(reason)
-                self._backend.secure()
+            self._close(reason, secure=True)
 
     def give_way(self, reason: str) -> None:
         """Stop all that runs, so that another profiler can. Later windows may still open."""
@@ -172,6 +170,7 @@ class Recorder:
             self._channel.note(f"window {window.number} is not recorded: {error}")
             self._remove_probes()
             self._report_closed(window, str(error))
+            self.guard.release()
             return
         self._open = window
         if backend.tied_to_thread:
@@ -193,7 +192,7 @@ class Recorder:
         if self._backend is not None:
             self._backend.summarize(range(self._first, self._step))
 
-    def _close(self, cut: str | None) -> None:
+    def _close(self, cut: str | None, secure: bool = False) -> None:
         window, self._open = self._open, None
         if window is None or self._backend is None:
             return
@@ -209,11 +208,14 @@ class Recorder:
             raise
         finally:
             self._report_closed(window, cut)
+            # Still guarded: a launcher repeats the signal that Slurm has sent.
+            if secure:
+                self._backend.secure()
+            self.guard.release()
 
     def _report_closed(self, window: Window, cut: str | None) -> None:
         steps = [self._first, self._step]
         self._channel.send("closed", window=window.number, steps=steps, cut=cut, cuda=gpu.in_use())
-        self.guard.release()
 
     def _remove_probes(self) -> LayerProbes | None:
         probes, self._probes = self._probes, None
