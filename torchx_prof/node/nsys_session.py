@@ -19,6 +19,8 @@ from torchx_prof.node.program import Program
 from torchx_prof.plan.nsys_flags import Flags, spell
 
 _START_TIMEOUT_S = 180
+_STARTS = 3
+_DAEMON_LOST = "Connection to Agent lost"
 _FLUSH_S = 8
 _PRELOAD = "_TORCHX_PROF_PRELOAD"
 # nsys's library holds over 200 MB in each process that preloads it, and the keeper stays resident.
@@ -43,6 +45,16 @@ class NsysSession:
 
     def launch(self, flags: Flags, program: Program) -> dict[str, str]:
         """Start nsys and the keeper, and return the variables by which nsys attaches to a process."""
+        # Its daemon dies now and then as it starts, whatever the flags.
+        for _ in range(_STARTS - 1):
+            try:
+                return self._launch_once(flags, program)
+            except RunFailed:
+                if _DAEMON_LOST not in self.said:
+                    raise
+        return self._launch_once(flags, program)
+
+    def _launch_once(self, flags: Flags, program: Program) -> dict[str, str]:
         self._name = f"torchx-prof-{os.urandom(6).hex()}"
         self._said.clear()
         own = {"output": str(self.folder / "report").replace("%", "%%"), "session-new": self._name}
@@ -59,6 +71,9 @@ class NsysSession:
         if found is None:
             self.kill()
             self.poll()
+            # A stream that is left would look like a capture under way.
+            for stream in self._streams_in_use():
+                stream.unlink(missing_ok=True)
             raise RunFailed(self.said or f"it did not start the program (exit code {self._process.wait()})")
         self.install_folder = os.path.dirname(found.get(INJECTION_VARIABLE, "")) or None
         if preload := found.pop(_PRELOAD, ""):
@@ -89,7 +104,7 @@ class NsysSession:
         code = self._process.poll()
         if code is not None and code < 0:
             return f"nsys was killed by signal {-code}"
-        return "nsys's writing process was killed" if "Connection to Agent lost" in self.said else None
+        return "nsys's writing process was killed" if _DAEMON_LOST in self.said else None
 
     def stop(self) -> None:
         """Save the open window, without the program's help."""

@@ -25,11 +25,7 @@ class Program:
         self.started = False
         self._family = family
         self._descriptors = _inherited_descriptors()
-        # An abstract socket needs no disk, and has no path to be too long.
-        self._address = f"torchx-prof-{os.urandom(12).hex()}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self._address}")
-        self._listener.listen()
+        self._listen()
         self._link: socket.socket | None = None
         self._reader: LineReader | None = None
 
@@ -54,6 +50,9 @@ class Program:
                     return {name: value for name, _, value in pairs}
                 if self._reader.ended:
                     self.release()
+        # This keeper may yet come up, and must not be taken for the next one.
+        self._listener.close()
+        self._listen()
         return None
 
     def start(self, command: list[str], env: Mapping[str, str]) -> None:
@@ -103,6 +102,13 @@ class Program:
         if self._link is not None:
             self._link.close()
         self._link = self._reader = None
+
+    def _listen(self) -> None:
+        # An abstract socket needs no disk, and has no path to be too long.
+        self._address = f"torchx-prof-{os.urandom(12).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self._address}")
+        self._listener.listen()
 
     def _accept(self) -> None:
         if select.select([self._listener], [], [], 0.02)[0]:
