@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.node import closing, signals, verdict
+from torchx_prof.node import closing, last_lines, signals, verdict
 from torchx_prof.node.capture import Capture
 from torchx_prof.node.gpu_metrics import MetricsRequired
 from torchx_prof.node.processes import Family
@@ -146,6 +146,7 @@ class Supervisor:
         if self._task.reports_if_last:
             with self._record.writing():
                 closing.close_if_last(self._task.attempt, self._task.rank, self._task.world_size)
+            last_lines.wait_until_copied(status.logs)
         return code
 
     def _update_status(self) -> None:
