@@ -28,6 +28,7 @@ def lone_rank(command=LIGHT, env=None, **options):
         (LIGHT, {"steps": "api"}, "never called cudaProfilerStart"),
         (["true"], {"steps": "api"}, "never called cudaProfilerStart"),
         (["true"], {"steps": "all"}, "recorded no step, range or CUDA call"),
+        (LIGHT, {"backend": "torch", "steps": "3:6"}, "had not imported torch; .*backend=nsys"),
         (LIGHT, {"nsys": "/opt/none/nsys"}, "/opt/none/nsys was not found"),
         (LIGHT, {"nsys": "/bin/true"}, "does not answer like Nsight Systems"),
         (LIGHT, {"scratch": "/proc/none$RANK"}, r"no scratch space \(/proc/none0:"),
@@ -39,6 +40,12 @@ def test_no_profile_comes_with_a_cause(command, options, cause):
     assert re.search(cause, rank.reason)
     assert rank.reason in job.logs(0)
     assert rank.reason in torchx_prof("status", job.run_dir, code=1).stdout
+
+
+def test_layers_without_torch_do_not_cost_the_steps():
+    job, rank = lone_rank(steps="3:6", layers=".")
+    assert (rank.status, captured(job.run_dir)) == ("complete", {0: [3, 4, 5]})
+    assert "`layers` marks nothing, since the program had not imported torch" in rank.notes
 
 
 def test_a_missing_nsys_is_in_the_first_line_of_the_log(cluster):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -160,7 +161,9 @@ class Recorder:
         window = self._ahead.pop(0)
         self._first = step
         self.guard.engage()
-        if self._config.layers:
+        if self._config.layers and "torch" not in sys.modules:
+            self._channel.note("`layers` marks nothing, since the program had not imported torch")
+        elif self._config.layers:
             from torchx_prof.agent.layers import LayerProbes
 
             self._probes = LayerProbes(self._config, self._channel, backend)

@@ -118,6 +118,8 @@ class TorchBackend:
             self._stop()
 
     def _obstacle(self) -> str | None:
+        if "torch" not in sys.modules:
+            return "the program had not imported torch; for a program without it, use backend=nsys"
         if rivals or self._torch.autograd._profiler_enabled():
             return "the program's own profiler was running; turn it off, or name its caller in `adopt`"
         if autograd_graph.in_backward():
