@@ -22,6 +22,13 @@ def import_stream(stream: Path, report: Path, nsys_folder: Path) -> Literal["who
             code = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode
         except OSError:
             continue
-        if code in (0, _NON_FATAL_ERRORS) and report.exists() and report.stat().st_size:
+        if code in (0, _NON_FATAL_ERRORS) and has_content(report):
             return "flawed" if code else "whole"
     return None
+
+
+def has_content(path: Path) -> bool:
+    try:
+        return path.stat().st_size > 0
+    except FileNotFoundError:
+        return False

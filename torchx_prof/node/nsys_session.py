@@ -14,6 +14,7 @@ from torchx_prof.agent.protocol import INJECTION_VARIABLE
 from torchx_prof.errors import RunFailed
 from torchx_prof.node import processes
 from torchx_prof.node.lines import LineReader
+from torchx_prof.node.nsys_import import has_content
 from torchx_prof.node.nsys_program import gist
 from torchx_prof.node.program import Program
 from torchx_prof.plan.nsys_flags import Flags, spell
@@ -143,7 +144,7 @@ class NsysSession:
         if busy and not self.is_writing(position + 1):
             return None
         # The stream goes first: a report beside it may be half written.
-        return next((path for path in self._outputs(position) if _has_content(path)), None)
+        return next((path for path in self._outputs(position) if has_content(path)), None)
 
     def is_writing(self, position: int) -> bool:
         return any(path.exists() for path in self._outputs(position))
@@ -164,13 +165,6 @@ class NsysSession:
     def _outputs(self, position: int) -> list[Path]:
         stems = [f"report.{position + 1}", *([] if position else ["report"])]
         return [self.folder / f"{stem}.{suffix}" for suffix in ("qdstrm", "nsys-rep") for stem in stems]
-
-
-def _has_content(path: Path) -> bool:
-    try:
-        return path.stat().st_size > 0
-    except FileNotFoundError:
-        return False
 
 
 def _nsys_processes() -> list[int]:
