@@ -11,13 +11,14 @@ import sys
 import pytest
 
 from tests.report.inputs import RECORDINGS, rows
+from torchx_prof.analysis import hardware
 from torchx_prof.node.nsys_program import export_sqlite
 from torchx_prof.report.load import load_report
 from torchx_prof.traces.model import Unreadable
 from torchx_prof.traces.nsys import read_nsys
 
 STEPS = """
-import time
+import os, time
 from torchx_prof.agent.nvtx import Nvtx
 
 nvtx = Nvtx()
@@ -137,3 +138,47 @@ def test_a_truncated_export_is_refused(export):
     export.write_bytes(export.read_bytes()[:1_000_000])
     with pytest.raises(Unreadable, match="cut short"):
         read_nsys(export)
+
+
+def calls(rank, table, name):
+    return next(row["count"] for row in rank["averages"][table] if row["name"] == name)
+
+
+def test_the_steps_around_a_window_are_left_out(export):
+    """As if our agent had captured steps 7 to 9 of this GPU recording, with a step to each side."""
+    whole = load_report(export).to_json()["ranks"][0]
+    alter(
+        export,
+        "DELETE FROM NVTX_EVENTS WHERE text IN ('step 6', 'step 10');"
+        "INSERT INTO NVTX_EVENTS (start, eventType, text, globalTid, domainId) "
+        "SELECT 0, 75, 'torchx_prof', max(globalTid), 9 FROM NVTX_EVENTS",
+    )
+    rank = load_report(export).to_json()["ranks"][0]
+    assert [step["step"] for step in rank["steps"]] == [7, 8, 9]
+    assert rank["kernel_count"] * 5 == whole["kernel_count"] * 3
+    for row in (("ranges", "data"), ("ranges", "backward"), ("cuda_calls", "cudaLaunchKernel")):
+        assert calls(rank, *row) * 5 == calls(whole, *row) * 3
+    # At 2 kHz.
+    seconds = sum(step["duration_ns"] for step in rank["steps"]) / 1e9
+    assert rank["gpu_metrics"][0]["samples"] == pytest.approx(2000 * seconds, rel=0.05)
+
+
+@pytest.mark.parametrize("sampled_gpu_is_ours", [True, False])
+def test_metrics_belong_to_the_gpu_with_their_pci_address(export, sampled_gpu_is_ours):
+    """nsys calls the process's CUDA device 0 its GPU 3, and sampled that one or its own GPU 0."""
+    alter(
+        export,
+        "UPDATE TARGET_INFO_CUDA_DEVICE SET gpuId = 3;"
+        "CREATE TEMP TABLE gpu AS SELECT * FROM TARGET_INFO_GPU;"
+        "UPDATE gpu SET id = 3, busLocation = '0000:3b:00.0'; INSERT INTO TARGET_INFO_GPU SELECT * FROM gpu;"
+        + "".join(
+            f"UPDATE {table} SET typeId = typeId + {3 * sampled_gpu_is_ours};"
+            for table in ("GPU_METRICS", "TARGET_INFO_GPU_METRICS")
+        ),
+    )
+    report = load_report(export)
+    (entry,) = report.to_json()["ranks"][0]["gpu_metrics"]
+    assert (entry["device"], entry["pci"]) == (
+        (0, "0000:3b:00.0") if sampled_gpu_is_ours else (1, "0000:00:06.0")
+    )
+    assert (0 in hardware._metrics_by_rank(report.job)) == sampled_gpu_is_ours

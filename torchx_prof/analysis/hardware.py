@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from torchx_prof import pci
 from torchx_prof.analysis.finding import Finding, Loss
 from torchx_prof.analysis.names import MATRIX_KERNEL, PLAIN_FP32_KERNEL
 from torchx_prof.analysis.steps import median
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job import Job
-    from torchx_prof.analysis.summary import Metrics
+    from torchx_prof.analysis.summary import Device, Metrics
 
 _MATRIX_SHARE_OF_STEP = 0.15
 _BUSY_SM_PCT = 30
@@ -30,17 +31,23 @@ def hardware_findings(job: Job) -> list[Finding]:
 
 def _metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
     """One rank samples all GPUs of its host. This hands each rank those of its own GPU."""
-    sampled: dict[tuple[object, int], list[Metrics]] = defaultdict(list)
+    sampled: dict[object, list[Metrics]] = defaultdict(list)
     for rank in job.ranks:
-        for metrics in rank.metrics:
-            sampled[rank.host or rank.rank, metrics.device].append(metrics)
+        sampled[rank.host or rank.rank] += rank.metrics
     found = {}
     for rank in job.ranks:
         if rank.rank in job.steady and rank.rank is not None:
-            device = job.first_steady_window(rank.rank).main_device.device
-            if device is not None and (own := sampled.get((rank.host or rank.rank, device))):
+            device = job.first_steady_window(rank.rank).main_device
+            if own := [metrics for metrics in sampled[rank.host or rank.rank] if _same_gpu(device, metrics)]:
                 found[rank.rank] = own
     return found
+
+
+def _same_gpu(device: Device, metrics: Metrics) -> bool:
+    """Device numbers differ between processes that see different GPUs, so they are the last resort."""
+    if device.pci and metrics.pci:
+        return pci.slot(device.pci) == pci.slot(metrics.pci)
+    return device.device == metrics.device
 
 
 def _mean(metrics: list[Metrics], name: str) -> float | None:

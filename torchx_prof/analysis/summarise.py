@@ -15,6 +15,7 @@ from torchx_prof.analysis.averages import averages
 from torchx_prof.analysis.device import Coverage, HostSide, summarise_device, without_device
 from torchx_prof.analysis.intervals import Intervals
 from torchx_prof.analysis.launches import Launched, gpu_time_inside, tie_to_calls
+from torchx_prof.analysis.margins import without_margins
 from torchx_prof.analysis.metrics import summarise_samples
 from torchx_prof.analysis.steps import Steps, find_steps, mark_names
 from torchx_prof.analysis.summary import Average, Collectives, Step, Window
@@ -39,6 +40,7 @@ def training_processes(traces: list[Trace]) -> list[Trace]:
 def summarise(
     traces: list[Trace], finished: Collection[int] | None = None, comm_kernels: re.Pattern[str] | None = None
 ) -> list[Window]:
+    traces = without_margins(traces, finished)
     windows = [_summarise(trace, finished, comm_kernels) for trace in training_processes(traces)]
     windows[0].metrics = summarise_samples([samples for trace in traces for samples in trace.samples])
     return windows
@@ -86,6 +88,7 @@ def _summarise(
         is_comm = comm_names[work.name] & (work.kind == GpuKind.KERNEL)
         covered = Coverage.of(work, is_comm)
         window.devices.append(summarise_device(work, is_comm, covered, host))
+        window.devices[-1].pci = trace.gpu_addresses.get(number)
         if window.main_device is window.devices[-1]:
             coverage, comm = covered, work.take(is_comm)
             window.collectives = _collectives(trace, steps, comm, comm.launch, comm.collective)

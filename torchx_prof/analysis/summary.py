@@ -59,6 +59,7 @@ class Device(Struct):
     totals: Totals
     costs: list[StepCost]  # one per step
     averages: dict[str, list[Average]]
+    pci: str | None = None
 
 
 class Collectives(Struct):

@@ -13,6 +13,7 @@ import numpy as np
 
 from torchx_prof.analysis.intervals import locate
 from torchx_prof.analysis.launches import tie_to_calls
+from torchx_prof.analysis.margins import without_margins
 from torchx_prof.analysis.steps import mark_names
 from torchx_prof.analysis.units import number_list
 from torchx_prof.errors import BadInput, RunFailed
@@ -104,7 +105,7 @@ def write_timeline(
             if progress:
                 progress(done, len(of_file))
             try:
-                traces = read_traces(file, nsys)
+                traces = without_margins(read_traces(file, nsys))
             except (Unreadable, OSError) as error:
                 why = f"{file.name}: {getattr(error, 'strerror', None) or error}"
                 continue

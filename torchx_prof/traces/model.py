@@ -95,6 +95,8 @@ class Trace:
     dropped_events: int = 0
     repaired_events: int = 0
     cut_short: str | None = None  # why the file ends early
+    has_margins: bool = False  # our agent captured it, with parts of the steps around its marks
+    gpu_addresses: dict[int, str] = field(default_factory=dict)  # PCI addresses, by CUDA's device number
 
     @property
     def tables(self) -> tuple[Events, ...]:

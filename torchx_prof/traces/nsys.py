@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 import sqlite3
 from pathlib import Path
@@ -14,6 +15,7 @@ from torchx_prof.traces.database import Database
 from torchx_prof.traces.model import (
     NONE,
     PROCESS_LANE,
+    DeviceSamples,
     Events,
     GpuEvents,
     GpuKind,
@@ -31,7 +33,8 @@ if TYPE_CHECKING:
 SCHEMA_MAJOR = 3
 
 _PUSH_POP, _START_END, _DOMAIN_CREATE = 59, 60, 75
-_OWN_RANGE = "torchx_prof:window"
+_OWN_DOMAIN = "torchx_prof"
+_OWN_RANGE = f"{_OWN_DOMAIN}:window"
 # A global id packs a process id and a thread id, 24 bits each.
 _ID_BITS = 24
 _ID_MASK = (1 << _ID_BITS) - 1
@@ -73,6 +76,7 @@ class _Reader:
         self._database = database
         self._strings: dict[int, str] = dict(database.rows("StringIds", "id", "value"))
         self._names = Numbering()
+        self._has_margins = False
 
     def traces(self) -> list[Trace]:
         gpu, gpu_process = self._gpu()
@@ -83,6 +87,9 @@ class _Reader:
         origin = int(sessions[0][0]) if sessions else 0
         hosts = self._database.rows("TARGET_INFO_SYSTEM_ENV", "value", where="name = 'Hostname'")
         environment = self._rank_environment()
+        addresses = dict(self._database.rows("TARGET_INFO_GPU", "id", "busLocation"))
+        # nsys numbers the host's GPUs in its own way, and CUDA those that each process sees.
+        cuda_devices = self._database.rows("TARGET_INFO_CUDA_DEVICE", "pid", "cudaId", "gpuId")
         traces = [
             Trace(
                 "nsys",
@@ -96,10 +103,19 @@ class _Reader:
                 rank=next((environment[name] for name in _RANK_VARIABLES if name in environment), None),
                 world_size=environment.get("WORLD_SIZE"),
                 host=str(hosts[0][0]) if hosts else None,
+                has_margins=self._has_margins,
+                gpu_addresses={
+                    device: addresses[gpu]
+                    for pid, device, gpu in cuda_devices
+                    if pid == process and addresses.get(gpu)
+                },
             )
             for process in processes or [0]
         ]
-        traces[0].samples = read_nsys_samples(self._database, origin)
+        traces[0].samples = read_nsys_samples(self._database, origin, addresses)
+        numbers = {pci: device for trace in reversed(traces) for device, pci in trace.gpu_addresses.items()}
+        if len(set(numbers.values())) == len(numbers):
+            _renumber(traces[0].samples, numbers)
         return traces
 
     def _rank_environment(self) -> dict[str, int]:
@@ -162,6 +178,8 @@ class _Reader:
                 "NVTX_EVENTS", "globalTid", "domainId", *text, where=f"eventType = {_DOMAIN_CREATE}"
             )
         }
+        # The agent makes its domain only to start a capture.
+        self._has_margins = _OWN_DOMAIN in domains.values()
         finished = f"eventType IN ({_PUSH_POP}, {_START_END}) AND {self._has_ended()}"
         rows = []
         numbers: dict[tuple[object, ...], int] = {}
@@ -189,6 +207,18 @@ class _Reader:
 
     def _text(self, text: object, registered: int | None = None) -> str:
         return str(text) if text is not None else self._string(NONE if registered is None else registered)
+
+
+def _renumber(devices: list[DeviceSamples], cuda_numbers: dict[str, int]) -> None:
+    """Gives sampled GPUs the numbers that the kernels have. One that CUDA did not see keeps a free one."""
+    taken = set(cuda_numbers.values())
+    for samples in devices:
+        if samples.pci in cuda_numbers:
+            samples.device = cuda_numbers[samples.pci]
+        else:
+            samples.device = next(n for n in itertools.count(samples.device) if n not in taken)
+            taken.add(samples.device)
+    devices.sort(key=lambda samples: samples.device)
 
 
 def _process(global_thread: Column) -> Column:

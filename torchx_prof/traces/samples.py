@@ -29,7 +29,8 @@ _NSYS_METRICS = {
 _GPU_ID_MASK = 0xFF
 
 
-def read_nsys_samples(database: Database, origin_ns: int) -> list[DeviceSamples]:
+def read_nsys_samples(database: Database, origin_ns: int, addresses: dict[int, str]) -> list[DeviceSamples]:
+    """Devices have nsys's own numbers, as do `addresses`."""
     wanted = {
         (int(kind), int(metric)): column
         for kind, metric, name in database.rows("TARGET_INFO_GPU_METRICS", "typeId", "metricId", "metricName")
@@ -43,7 +44,6 @@ def read_nsys_samples(database: Database, origin_ns: int) -> list[DeviceSamples]
         *("timestamp", "typeId", "metricId", "CAST(value AS INTEGER)"),
         where=f"metricId IN ({','.join(str(metric) for _, metric in wanted)})",
     )
-    addresses = dict(database.rows("TARGET_INFO_GPU", "id", "busLocation"))
     devices: dict[int, DeviceSamples] = {}
     for (kind, metric), column in wanted.items():
         rows = np.flatnonzero((kinds == kind) & (metrics == metric))
