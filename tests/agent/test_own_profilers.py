@@ -113,6 +113,19 @@ def test_under_nsys_the_programs_profilers_get_one_warning_each(start, nsys):
     assert their_steps(rank) == ["ProfilerStep#1", "ProfilerStep#2"]
 
 
+def test_emit_nvtx_works_under_nsys_and_gets_no_warning(start, nsys):
+    source = program("""
+        # A CPU build has no NVTX of its own to turn on.
+        profilers = torch.autograd.profiler
+        torch.cuda.synchronize = profilers._enable_profiler = profilers._disable_profiler = lambda *_: None
+        with profilers.emit_nvtx():
+            train(5)
+    """)
+    rank = start(source, nsys=nsys, steps="2:4").wait()
+    assert rank.traces()[0].work == exactly(2, 3)
+    assert rank.sent("note") == []
+
+
 def test_api_follows_the_programs_calls(start, nsys):
     source = program(CUDART, "train(8, start_and_stop); assert calls == ['start', 'stop']")
     rank = start(source, nsys=nsys, steps="api", layers="0").wait()

@@ -28,9 +28,9 @@ class OwnProfilers:
         self._watch_construction(torch.profiler.profile)
         # Every profiler that torch has goes through these.
         profilers = torch.autograd.profiler
-        self._watch_running(profilers.profile, "_prepare_trace")
-        self._watch_running(profilers.emit_nvtx, "__enter__")
-        self._watch_running(profilers.emit_itt, "__enter__")
+        self._watch_running(profilers.profile, "_prepare_trace", uses_cupti=True)
+        self._watch_running(profilers.emit_nvtx, "__enter__", uses_cupti=False)
+        self._watch_running(profilers.emit_itt, "__enter__", uses_cupti=False)
 
     def _watch_construction(self, kind: Any) -> None:
         construct = kind.__init__
@@ -56,7 +56,7 @@ class OwnProfilers:
 
         kind.__init__ = construct_or_adopt
 
-    def _watch_running(self, kind: Any, first_method: str) -> None:
+    def _watch_running(self, kind: Any, first_method: str, uses_cupti: bool) -> None:
         begin, end = getattr(kind, first_method), kind.__exit__
 
         @functools.wraps(begin)
@@ -65,7 +65,7 @@ class OwnProfilers:
             if getattr(profiler, "enabled", True) and not (agent and agent.recorder.busy):
                 rivals.add(id(profiler))
                 if agent is not None:
-                    self._meet(agent)
+                    self._meet(agent, uses_cupti)
             return begin(profiler, *args, **kwargs)
 
         @functools.wraps(end)
@@ -76,11 +76,11 @@ class OwnProfilers:
         setattr(kind, first_method, begin_after_ours)
         kind.__exit__ = end_and_forget
 
-    def _meet(self, agent: Agent) -> None:
+    def _meet(self, agent: Agent, uses_cupti: bool) -> None:
         backend = agent.recorder.backend
         if isinstance(backend, TorchBackend):
             agent.recorder.give_way("the program started a profiler of its own")
-        elif backend is not None:
+        elif backend is not None and uses_cupti:
             agent.channel.note(
                 "the program runs its own torch profiler, which gets no CUDA data under nsys; "
                 "turn it off, or profile with backend=torch"
