@@ -1,8 +1,11 @@
 /* Stands in for NVIDIA's libnvidia-ml.so.1, under the real nvidia-ml-py: four GPUs with fixed readings.
-   It has no call that changes a setting, so trying one fails. NO_GPM makes them older GPUs. */
+   It has no call that changes a setting, so trying one fails. NO_GPM makes them older GPUs.
+   LOST and HUNG name a GPU that has fallen off the bus, and one whose readings never return. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
 
 #define INDEX(gpu) ((unsigned)(uintptr_t)(gpu) - 1)
 
@@ -10,9 +13,14 @@ struct pci { char legacy[16]; unsigned numbers[5]; char bus_id[32]; };
 struct metric { unsigned id, result; double value; char *names[3]; };
 struct request { unsigned version, count; unsigned *first, *second; struct metric metrics[]; };
 
+static int is(const char *state, unsigned index) { return getenv(state) && atoi(getenv(state)) == index; }
+
 int nvmlInitWithFlags(unsigned flags) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = 4; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) { *gpu = index + 1; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *gpu) {
+  *gpu = index + 1;
+  return is("LOST", index) ? 15 : 0;
+}
 int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned size) {
   snprintf(uuid, size, "GPU-%u0000000-aaaa", INDEX(gpu));
   return 0;
@@ -22,21 +30,26 @@ int nvmlDeviceGetPciInfo_v3(void *gpu, struct pci *pci) {
   return 0;
 }
 int nvmlDeviceGetUtilizationRates(void *gpu, unsigned *rates) { rates[0] = 90 + INDEX(gpu); return 0; }
-int nvmlDeviceGetPowerUsage(void *gpu, unsigned *milliwatts) { *milliwatts = 350500; return 0; }
+int nvmlDeviceGetPowerUsage(void *gpu, unsigned *milliwatts) {
+  while (is("HUNG", INDEX(gpu))) pause();
+  *milliwatts = 350500;
+  return 0;
+}
 int nvmlDeviceGetClockInfo(void *gpu, unsigned kind, unsigned *mhz) { *mhz = 1980; return 0; }
 int nvmlDeviceGetMemoryInfo(void *gpu, uint64_t *bytes) { bytes[2] = 1 << 30; return 0; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *gpu, uint64_t *mask) { *mask = 4; return 0; }
 int nvmlGpmQueryDeviceSupport(void *gpu, unsigned *support) { support[1] = !getenv("NO_GPM"); return 0; }
 int nvmlGpmSampleAlloc(unsigned **sample) { *sample = calloc(2, sizeof **sample); return 0; }
 int nvmlGpmSampleGet(void *gpu, unsigned *sample) {
-  static unsigned clock;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
   sample[0] = INDEX(gpu);
-  sample[1] = ++clock;
+  sample[1] = now.tv_sec * 1000 + now.tv_nsec / 1000000;
   return 0;
 }
-/* Five times the metric's id plus the GPU's index, and only for two samples in the right order. */
+/* Five times the metric's id plus the GPU's index, and only for two samples over 100 ms apart. */
 int nvmlGpmMetricsGet(struct request *request) {
-  if (!request->first[1] || request->first[1] >= request->second[1]) return 2;
+  if (!request->first[1] || request->first[1] + 100 >= request->second[1]) return 2;
   for (unsigned i = 0; i < request->count; i++)
     request->metrics[i].value = 5.0 * request->metrics[i].id + request->second[0];
   return 0;
