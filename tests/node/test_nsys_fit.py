@@ -35,3 +35,9 @@ def test_only_the_jobs_own_gpu_gives_the_reason(tmp_path):
     assert nsys_fit.metrics_devices(str(program), FLAGS, ["00000000:65:00.0"], tmp_path) == "2"
     with pytest.raises(RunFailed, match="turn MIG off"):
         nsys_fit.metrics_devices(str(program), FLAGS, ["00000000:2A:00.0"], tmp_path)
+
+
+@pytest.mark.parametrize(("own", "rate"), [("", "1000"), ("--gpu-metrics-frequency=50", "50")])
+def test_the_collector_samples_at_one_kilohertz_unless_told(own, rate):
+    assert nsys_flags(Profile(nsys_args=own), metrics=True)["gpu-metrics-frequency"] == rate
+    assert "gpu-metrics-frequency" not in nsys_flags(Profile(nsys_args=own), metrics=False)

@@ -36,7 +36,8 @@ def test_each_nodes_metrics_rank_is_a_replica_of_its_own_role():
     assert app == profile_app(original, Profile())
     assert shape(app) == {"train-metrics": (2, "nsys"), "train": (6, "nsys")}
     command = ["python", "train.py", "--lr", "3e-4", ""]
-    assert app.roles[0].args == ["profile", *LIGHT_FLAGS, "--gpu-metrics-devices=cuda-visible", *command]
+    metrics = ["--gpu-metrics-devices=cuda-visible", "--gpu-metrics-frequency=1000"]
+    assert app.roles[0].args == ["profile", *LIGHT_FLAGS, *metrics, *command]
     assert app.roles[1].args == ["profile", *LIGHT_FLAGS, *command]
     app.roles[0].env["MINE"] = "1"
     assert "MINE" not in app.roles[1].env and original == untouched

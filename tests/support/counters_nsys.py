@@ -12,7 +12,7 @@ import sys
 # In the opposite order to NVML's.
 LISTING = "".join(f"\t{i}: Hopper GH100 | NVIDIA H200 PCI[0000:{4 - i}b:00.0]\n" for i in range(4))
 
-words = sys.argv[1:]
+words = [word for word in sys.argv[1:] if not word.startswith("--gpu-metrics-frequency=")]
 for word in [word for word in words if word.startswith("--gpu-metrics-device")]:
     words.remove(word)
     flag, _, devices = word.partition("=")

@@ -27,7 +27,8 @@ def nsys_flags(profile: Profile, metrics: bool) -> Flags:
         flags["capture-range-end"] = end
     flags |= {"kill": "none", "wait": "primary", "output": "rank%q{RANK}"}
     if metrics:
-        return flags | {METRICS: "cuda-visible"} | own
+        # nsys's own 10 kHz makes 2.4 million rows a second on a node with 8 GPUs.
+        return flags | {METRICS: "cuda-visible", "gpu-metrics-frequency": "1000"} | own
     return without_metrics(flags | own)
 
 
