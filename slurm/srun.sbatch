@@ -10,5 +10,6 @@
 
 # exec sets RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and the rest of torchrun's variables where they are unset.
 # --wait=0 keeps srun from killing ranks that are still saving.
-srun --kill-on-bad-exit=1 --wait=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# --cpu-bind=none lets a node's ranks share its CPUs, as they do under torchrun.
+srun --kill-on-bad-exit=1 --wait=0 --cpu-bind=none --cpus-per-task="$SLURM_CPUS_PER_TASK" \
   torchx-prof exec --steps 10:15 -- python "$@"

@@ -67,6 +67,7 @@ def component(
             max_retries=max_retries,
             port=rdzv_port,
             image=image,
+            default_cpus=cpu is None and not h,
         )
         return hook.profile_app(app, profile.Profile(**options))
 

@@ -11,6 +11,6 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     # A full disk or a closed pipe under the log must not end a job.
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(f"torchx-prof: {printable(message)}\n")
         sys.stderr.flush()

@@ -1,3 +1,5 @@
+import tempfile
+
 import pytest
 
 from tests.agent.harness import Rank
@@ -21,3 +23,10 @@ def start(tmp_path):
 def backend(request):
     """The options for `start` that choose each backend in turn."""
     return {"nsys": request.getfixturevalue("nsys")} if request.param == "nsys" else {}
+
+
+@pytest.fixture
+def short_tmpdir():
+    """For a DataLoader's sockets, whose path pytest's own folders would make too long."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield {"TMPDIR": folder}

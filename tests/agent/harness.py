@@ -99,6 +99,11 @@ class Trace:
             for number, mark in self._marks()
         }
 
+    def in_steps(self, pattern):
+        """Under nsys, a file also holds parts of the steps around its marks."""
+        marks = [mark for _, mark in self._marks()]
+        return [r for r in self.named(pattern) if any(mark.start <= r.start < mark.end for mark in marks)]
+
     def by_process(self):
         pids = {r.pid for _, r in self._marks()}
         return [Trace(r for r in self.ranges if r.pid == pid) for pid in pids]

@@ -87,7 +87,7 @@ def test_handlers_set_inside_the_window_chain_and_outlive_it(start):
 def test_handler_set_from_c_is_left_in_place(start, backend):
     source = program("""
         import faulthandler
-        faulthandler.register(signal.SIGTERM)
+        faulthandler.register(signal.SIGTERM, all_threads=False)
         train(8, lambda i: i in (3, 6) and os.kill(os.getpid(), signal.SIGTERM))
     """)
     rank = start(source, steps="2:5", **backend).wait()

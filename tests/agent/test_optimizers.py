@@ -80,6 +80,10 @@ def test_eight_microbatches_cost_one_decision_and_idle_steps_none(start, backend
                 model(torch.randn(3, 4)).sum().backward()
             hooks[i] = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in model.modules())
             accumulating = False
+            if i == 8:
+                # nsys stops on another thread, which is looked at after every step until it has.
+                while torchx_prof.agent.startup.process.agent.recorder.backend.closing:
+                    time.sleep(0.01)
             optimizer.step()
         sys.setprofile(None)
         counts = [[found[i] for i in range(12)] for found in (in_microbatches, decisions, hooks)]
@@ -88,9 +92,9 @@ def test_eight_microbatches_cost_one_decision_and_idle_steps_none(start, backend
     rank = start(source, steps="5:8", layers="^[02]$", **backend).wait()
     in_microbatches, decisions, hooks = json.loads((rank.folder / "counts.json").read_text())
     assert [i for i in range(12) if in_microbatches[i]] == [i for i in range(12) if hooks[i]] == [5, 6, 7]
-    # Step i's update decides for step i + 1: the window's steps, its end, and torch's warm-up.
-    warm_up = 0 if backend else 1
-    assert decisions == [0, 0, 0, warm_up, 1, 1, 1, 1, 0, 0, 0, 0]
+    # Step i's update decides for step i + 1: the warm-up, the window's steps, its end, and nsys's stop.
+    stopped = 1 if backend else 0
+    assert decisions == [0, 0, 0, 1, 1, 1, 1, 1, stopped, 0, 0, 0]
     (trace,) = rank.traces()
     assert trace.steps == [5, 6, 7]
     assert len(trace.named("forward 0")) == len(trace.named("backward 2")) == 3 * 8

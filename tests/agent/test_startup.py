@@ -6,17 +6,19 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from tests.agent.harness import exactly, make_home, program, read_kineto
 from torchx_prof.agent import protocol
 
 
-def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, backend):
+def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, backend, short_tmpdir):
     own = tmp_path / "own"
     own.mkdir()
     (own / "sitecustomize.py").write_text("mine = True")
     source = program(f"""
         import multiprocessing, subprocess, sitecustomize
-        assert sitecustomize.mine and os.environ["PYTHONPATH"] == {str(own)!r}
+        assert sitecustomize.mine
 
         def in_fork():
             import _signal
@@ -25,6 +27,7 @@ def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, bac
 
         def before(i):
             if i == 2:
+                assert os.environ["PYTHONPATH"] == {str(own)!r}
                 assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4
                 child = multiprocessing.get_context("fork").Process(target=in_fork)
                 child.start()
@@ -35,9 +38,26 @@ def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, bac
 
         train(5, before)
     """)
-    rank = start(source, steps="2:4", layers="0", env={"PYTHONPATH": str(own)}, **backend).wait()
+    rank = start(
+        source, steps="2:4", layers="0", env={"PYTHONPATH": str(own), **short_tmpdir}, **backend
+    ).wait()
     assert rank.traces()[0].work == exactly(2, 3)
     assert len({event["pid"] for event in rank.events}) == 1
+
+
+@pytest.mark.parametrize("steps", ["0:2", "1:3"])
+def test_spawned_loaders_of_a_program_with_its_own_steps_stay_out(start, nsys, steps, short_tmpdir):
+    source = """
+        import torch
+        import torchx_prof
+
+        if __name__ == "__main__":
+            for _ in torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="spawn"):
+                torchx_prof.step()
+    """
+    rank = start(source, steps=steps, nsys=nsys, env=short_tmpdir).wait()
+    assert len(rank.sent("loaded")) == 1 and rank.sent("note") == []
+    assert rank.traces()[0].steps == list(range(*map(int, steps.split(":"))))
 
 
 def test_start_up_loads_only_the_standard_library_from_a_zip(tmp_path):
@@ -58,7 +78,8 @@ print(sorted({name.split(".")[0] for name in sys.modules} - sys.stdlib_module_na
     assert result.stdout == b"['__main__', 'sitecustomize', 'torchx_prof']\n", result.stderr
 
 
-def test_under_a_launcher_each_training_process_records_the_window(start, backend):
+@pytest.mark.parametrize("known", [True, False])
+def test_under_a_launcher_each_training_process_records_the_window(start, backend, known):
     source = program("""
         import itertools
         from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -78,8 +99,8 @@ def test_under_a_launcher_each_training_process_records_the_window(start, backen
         if __name__ == "__main__":
             torch.multiprocessing.spawn(worker, nprocs=2)
     """)
-    rank = start(source, steps="2:4,6:7", launcher=True, log_averages=True, **backend).wait()
-    assert len(rank.sent("loaded")) == 2
+    rank = start(source, steps="2:4,6:7", launcher=known, log_averages=True, **backend).wait()
+    assert sorted(rank.sent("opened", "rank")) == [0, 0, 1, 1]
     found = sorted((part.work for trace in rank.traces() for part in trace.by_process()), key=min)
     assert found == [exactly(2, 3)] * 2 + [exactly(6)] * 2
     if not backend:

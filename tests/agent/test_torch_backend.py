@@ -2,10 +2,9 @@
 
 import pickle
 import re
-from types import SimpleNamespace
 
 from tests.agent.harness import exactly, program, read_kineto
-from torchx_prof.agent import averages
+from tests.needs import ROOT
 
 
 def test_defaults_give_a_light_gzipped_trace_that_names_its_rank(start):
@@ -54,21 +53,30 @@ def test_averages_follow_the_programs_logging(start):
     assert "top operators" not in rank.log
 
 
-def test_gpu_tables_list_operators_and_fall_back_to_kernels():
-    def row(key, device, microseconds):
-        fields = dict.fromkeys(("cpu_time_total", "cpu_memory_usage", "device_memory_usage"), 0)
-        fields["device_time_total"] = microseconds
-        own = {f"self_{name}": value for name, value in fields.items()}
-        return SimpleNamespace(key=key, count=2, device_type=SimpleNamespace(name=device), **fields, **own)
+def test_the_log_takes_no_part_in_training(start):
+    """Its handler waits for the last step, which never comes if the training thread is the one to log."""
+    source = program("""
+        import logging
 
-    kernel = row("gemm\x1b[2J", "CUDA", 4000)
-    (table,) = averages.tables([row("aten::add", "CPU", 1000), row("aten::mm", "CPU", 3000), kernel])
-    assert [line.split() for line in table.splitlines()[2:]] == [
-        ["3.000", "ms", "75.0%", "1.500", "ms", "3.000", "ms", "2", "aten::mm"],
-        ["1.000", "ms", "25.0%", "0.500", "ms", "1.000", "ms", "2", "aten::add"],
-    ]
-    (table,) = averages.tables([kernel])
-    assert table.startswith("top operators by GPU time") and table.endswith(r"gemm\x1b[2J")
+        class Waiting(logging.Handler):
+            def emit(self, record):
+                wait_for("trained")
+                print(record.getMessage())
+
+        logging.getLogger("torchx_prof").addHandler(Waiting())
+        torch.profiler.profile.key_averages = None
+        train(9)
+        open("trained", "w").close()
+    """)
+    rank = start(source, steps="2:4,6:7", with_stack=True, log_averages=True).wait()
+    assert sorted(re.findall(r"steps (\S+), top operators", rank.log)) == ["2:4", "6:7"]
+
+
+def test_the_names_of_freed_code_cost_no_table_and_no_window(start):
+    source = (ROOT / "tests/programs/freed_code.py").read_text()
+    rank = start(source, steps="3:6,9:12", with_stack=True, log_averages=True).wait()
+    assert rank.sent("closed", "steps") == [[3, 6], [9, 12]] and len(rank.files("trace")) == 2
+    assert len(re.findall(r" 3  aten::addmm$", rank.log, re.MULTILINE)) == 2
 
 
 def test_memory_snapshot_is_saved_on_a_gpu(start):

@@ -51,7 +51,7 @@ def test_programs_own_nvtx_is_recorded_beside_ours(start, request, version):
     first, second = rank.traces()
     assert (first.work, second.work) == (exactly(2, 3), exactly(6))
     # Whether the package works under an old nsys depends on its version.
-    assert version == "old_nsys" or len(first.named("theirs")) == 2
+    assert version == "old_nsys" or len(first.in_steps("theirs")) == 2
 
 
 def test_step_counts_a_program_without_an_optimizer(start, backend):

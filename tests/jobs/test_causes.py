@@ -6,11 +6,23 @@ import os
 import re
 import stat
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.runs import LIGHT, TRAIN, WAIT_S, captured, run, succeeded, torchx_prof
+from tests.support.cluster import eventually
+from tests.support.runs import (
+    LIGHT,
+    TRAIN,
+    WAIT_S,
+    captured,
+    held,
+    reported_steps,
+    run,
+    succeeded,
+    torchx_prof,
+)
 from torchx_prof import Profile, submit
 
 
@@ -139,3 +151,81 @@ def test_doctor_gives_a_fix_for_each_failure(bare_cluster):
     ]
     assert "no accounting" in text
     assert text.count("fix:") >= 4
+
+
+def test_a_killed_saver_is_named_and_its_trace_still_reported(nsys):
+    Path("nsys").write_text(f'#!/bin/sh\n[ "$1" = export ] && kill -KILL $PPID\nexec {nsys} "$@"\n')
+    Path("nsys").chmod(0o755)
+    job, rank = lone_rank(steps="2:5", nsys=Path("nsys").absolute())
+    assert (rank.status, rank.reason) == (
+        "partial",
+        "its events were not counted: the process that saves window 0 was killed by SIGKILL",
+    )
+    assert rank.reason in job.logs(0)
+    assert reported_steps(job.run_dir) == {0: [2, 3, 4]}
+
+
+def test_a_killed_closing_report_is_named(scheduler, tmp_path, monkeypatch):
+    # Of the job's processes, only that one draws tables.
+    (tmp_path / "rich.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    job = submit(LIGHT, profile=Profile(steps="2:5"), scheduler=scheduler)
+    assert succeeded(job).ranks[0].status == "complete"
+    assert f"report was killed by SIGKILL; run: torchx-prof report {job.run_dir}" in job.logs(0)
+
+
+@pytest.mark.parametrize(("step", "first", "code"), [(1, [3, 4, 5], 0), (4, [3], 0), (1, [3, 4, 5], 5)])
+def test_a_handled_hang_up_costs_no_later_window(cluster, step, first, code):
+    handler = "0:import signal; signal.signal(signal.SIGHUP, lambda *_: open('go', 'w').close())"
+    job = held(step, nodes=1, steps="3:6,8:11", env={"RUN": handler, "STEP_S": 0.1, "EXIT": code})
+    cluster.inside("scancel", "--signal=HUP", job.id)
+    status = job.wait(WAIT_S)
+    assert [window.steps for window in status.ranks[0].windows] == [first, [8, 9, 10]]
+    assert status.ranks[0].reason == (None if step == 1 else "cut short after 1 of its steps: SIGHUP")
+    assert status.cause == ("rank 0 exited with code 5, soon after the job got SIGHUP" if code else None)
+
+
+def test_a_window_that_a_handled_term_kept_shut_says_so(cluster):
+    handler = "0:import signal; signal.signal(signal.SIGTERM, lambda *_: open('go', 'w').close())"
+    job = held(1, nodes=1, steps="8:11", env={"RUN": handler, "STEP_S": 0.2})
+    cluster.inside("scancel", "--signal=TERM", job.id)
+    assert (
+        job.wait(WAIT_S).ranks[0].reason.startswith("the window 8:11 was not opened: the job was cancelled")
+    )
+
+
+@pytest.mark.parametrize("steps", ["3:6", "all"])
+def test_a_crash_at_start_up_points_to_the_log(scheduler, steps):
+    job = submit(
+        [sys.executable, "-c", "import no_such_package"], profile=Profile(steps=steps), scheduler=scheduler
+    )
+    (rank,) = job.wait(WAIT_S).ranks
+    assert rank.reason.startswith("the program exited with code 1") and "optimizer" not in rank.reason
+    assert rank.logs["stderr"] in rank.reason
+    last_line = "ModuleNotFoundError: No module named 'no_such_package'"
+    assert rank.reason.endswith(last_line) and last_line in torchx_prof("status", job.run_dir, code=1).stdout
+
+
+@pytest.mark.parametrize(("step", "doing"), [(1, "has not been reached yet"), (5, "is being recorded")])
+def test_a_healthy_capture_in_progress_is_pending(step, doing):
+    job = held(step, nodes=1, scheduler="local_cwd")
+    try:
+        eventually(lambda: doing in job.status().ranks[0].reason)
+        for text in (torchx_prof("status", job.run_dir).stdout, str(job.report())):
+            assert "pending" in text and "missing" not in text
+    finally:
+        Path("go").touch()
+    assert succeeded(job).ranks[0].status == "complete"
+
+
+@pytest.mark.parametrize("how", ["ro", "size=4k"])
+def test_a_tmp_that_nsys_cannot_write_to_is_named(how):
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        # The checkout may itself be in /tmp, and must stay in sight.
+        keep = f"mkdir {folder}/tmp; mount --rbind /tmp {folder}/tmp; mount -t tmpfs -o size=4k none /tmp"
+        keep += f"; ln -s {folder}/tmp/* /tmp; cat /dev/zero >/tmp/filler; mount -o remount,{how} /tmp"
+        unshared = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{keep}; exec "$@"', "sh"]
+        env = {**os.environ, "TMPDIR": folder}
+        done = run(*unshared, "torchx-prof", "exec", "--steps=1:3", "--", *LIGHT, cwd=folder, env=env)
+    assert "training goes on unprofiled: nsys cannot write its CUDA config to /tmp" in done.stderr
+    assert done.stdout == "out of rank 0\n"

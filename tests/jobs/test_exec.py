@@ -4,7 +4,17 @@ from pathlib import Path
 import pytest
 
 from tests.needs import ROOT
-from tests.support.runs import LIGHT, TRAIN, captured, on_each, run, seen_by, succeeded, torchx_prof
+from tests.support.runs import (
+    LIGHT,
+    TRAIN,
+    captured,
+    on_each,
+    reported_steps,
+    run,
+    seen_by,
+    succeeded,
+    torchx_prof,
+)
 
 
 def only_run():
@@ -63,4 +73,28 @@ def test_alone_in_a_batch_script_it_is_one_rank(cluster):
 def test_two_sruns_of_one_job_lose_nothing(cluster):
     srun = f"srun torchx-prof exec --out=run --steps=%s -- {' '.join(LIGHT)}"
     run("sbatch", "--wait", "--nodes=2", f"--wrap={srun % '1:2'}; {srun % '4:5'}")
+    assert [captured("run", attempt) for attempt in (0, 1)] == [on_each(2, [1]), on_each(2, [4])]
+
+
+def test_runs_of_three_sizes_with_one_out_get_a_folder_each(cluster):
+    lines = (
+        f"srun -n{size} torchx-prof exec --out=run --steps={size}:5 -- {' '.join(LIGHT)}"
+        for size in (1, 2, 3)
+    )
+    job = run("sbatch", "--wait", "--parsable", "--ntasks=3", f"--wrap={'; '.join(lines)}").stdout.strip()
+    for size, name in enumerate(["run", f"run-{job}", f"run-{job}-2"], 1):
+        assert reported_steps(name) == captured(name) == on_each(size, range(size, 5))
+        assert [path.name for path in Path(name).glob("attempt-*")] == ["attempt-0"]
+
+
+def test_two_sruns_side_by_side_do_not_share_an_attempt(cluster):
+    """The first has its rank 0 in before the second starts, and its rank 1 only after."""
+    Path("late.sh").write_text(
+        '[ "$SLURM_PROCID" = 0 ] || until [ -e second.done ]; do sleep 0.1; done; exec "$@"'
+    )
+    rank = f"torchx-prof exec --out=run --steps=%s -- {' '.join(LIGHT)}"
+    script = f"""srun --overlap sh late.sh {rank % "1:2"} &
+        until [ -e run/attempt-0/status/rank0.json ]; do sleep 0.1; done
+        srun --overlap {rank % "4:5"}; touch second.done; wait"""
+    run("sbatch", "--wait", "--nodes=2", f"--wrap={script}")
     assert [captured("run", attempt) for attempt in (0, 1)] == [on_each(2, [1]), on_each(2, [4])]

@@ -1,5 +1,6 @@
 """The fault matrix. The window is 3:8, and each fault strikes in step 5."""
 
+import json
 import os
 import re
 import signal
@@ -22,7 +23,7 @@ from tests.support.runs import (
     succeeded,
     torchx_prof,
 )
-from torchx_prof import Job, Profile, submit
+from torchx_prof import Job, Profile, slurm, submit
 
 FINISHED = [3, 4]
 BACKENDS = pytest.mark.parametrize("backend", ["nsys", "torch"])
@@ -236,6 +237,9 @@ def test_requeue_keeps_the_earlier_attempt(cluster):
     assert captured(job.run_dir, attempt=1) == on_each(2, range(3, 8))
     assert "requeued" in torchx_prof("status", job.run_dir, "--attempt=0", code=1).stdout
     assert cluster.leftovers() == {}
+    # Once Slurm has forgotten the job, accounting leads from its first submission to its end.
+    submission = slurm.Submission(**json.loads((job.run_dir / "job.json").read_text())["submission"])
+    eventually(lambda: slurm._accounted_state(slurm.Known(job.id, submission, 0, 1)) == "COMPLETED")
 
 
 @pytest.mark.parametrize("route", ["torchx", "exec"])

@@ -132,3 +132,41 @@ def test_doctor_names_the_administrators_fix(cluster, gpus, monkeypatch):
     assert "ok       counters" in torchx_prof("doctor").stdout
     monkeypatch.setenv("REFUSAL", "Already under profiling")
     assert "dcgmi profile --pause" in torchx_prof("doctor", "--gpu_metrics=on", code=1).stdout
+
+
+@pytest.mark.parametrize(("state", "devices"), [("LOST", [0, 2]), ("HUNG", [0, 1, 2])])
+def test_a_sick_gpu_costs_only_its_own_samples(gpus, monkeypatch, state, devices):
+    monkeypatch.setenv(state, "1")
+    monkeypatch.setenv("REFUSAL", "Already under profiling")
+    profile = Profile(steps="1:3,4:7")
+    job = submit(LIGHT, ranks_per_node=1, gpus_per_node=3, env=SLOW, profile=profile, scheduler="local_cwd")
+    (rank,) = succeeded(job).ranks
+    assert [note for note in rank.notes if "NVML" in note] == [
+        "GPU 1 does not answer NVML, so its samples are lost; check it"
+    ]
+    for window in rank.windows:
+        (path,) = window.paths("nvml")
+        found = {d["device"]: d["samples"] for d in json.loads((job.run_dir / path).read_text())["devices"]}
+        assert list(found) == devices
+        # The stand-in refuses two GPM samples that are not over 100 ms apart.
+        assert [set(found[device]["sm_active_pct"][1:]) for device in (0, 2)] == [{10}, {12}]
+
+
+def test_doctor_counts_kernels_only_where_there_is_a_gpu(gpus, stand_ins, tmp_path, monkeypatch):
+    def kernels():
+        checks = json.loads(torchx_prof("doctor", "--json", "--gpu_metrics=off", code=None).stdout)["checks"]
+        return [(check["result"], check["text"]) for check in checks if check["name"] == "kernels"]
+
+    if Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has a GPU")
+    monkeypatch.setenv("TORCHX_PROF_NSYS", os.environ["REAL_NSYS"])
+    ((result, text),) = kernels()
+    assert result == "warning" and "could not launch a kernel" in text
+    # A driver that accepts every call and runs nothing is what an nsys too old for it looks like.
+    calls = (
+        "Init DeviceGet DevicePrimaryCtxRetain CtxSetCurrent ModuleLoadData ModuleGetFunction CtxSynchronize"
+    )
+    source = "".join(f"int cu{name}() {{ return 0; }}" for name in [*calls.split(), "LaunchKernel"])
+    run("gcc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-x", "c", "-", input=source)
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{stand_ins}:{tmp_path}")
+    assert kernels() == [("failed", "a trial profile holds 0 of 3 kernels")]

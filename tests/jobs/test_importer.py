@@ -105,3 +105,13 @@ def test_a_cancel_waits_for_an_import_that_outlasts_the_program(cluster, nsys, s
     assert job.wait(WAIT_S).ranks[0].status == "partial"
     assert captured(job.run_dir) == {0: [1, 2, 3, 4]}
     assert cluster.leftovers() == {}
+
+
+@pytest.mark.parametrize("importer", ["slow", "outlived"])
+def test_a_program_that_ends_while_an_early_window_is_imported_keeps_it(nsys, importer):
+    """nsys ends with the program, and waits for no import but the last window's."""
+    half = 'truncate --size=1000 "$4"; sleep 20' if importer == "outlived" else ":"
+    copy = with_importer(nsys, before="sleep 2" if importer == "slow" else ":", after=half)
+    job = start(steps="5:8,50:51", nsys=copy)
+    assert [window.status for window in succeeded(job).ranks[0].windows] == ["complete", "missing"]
+    assert captured(job.run_dir) == {0: [5, 6, 7]}

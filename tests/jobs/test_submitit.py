@@ -11,7 +11,7 @@ import submitit
 import torchx_prof
 from tests.needs import ROOT
 from tests.support.cluster import eventually
-from tests.support.runs import captured, on_each, run, succeeded
+from tests.support.runs import captured, ending_in_slurm, on_each, run, succeeded
 from torchx_prof import AutoExecutor, BadInput, Job, Profile, RunFailed, submit
 
 # As for a function in a notebook: the job cannot import this module.
@@ -139,3 +139,25 @@ def test_the_hydra_launcher(cluster):
     for run_dir in run_dirs:
         succeeded(run_dir)
         assert captured(run_dir) == {0: [3, 4, 5]}
+
+
+def test_submitits_distributed_environment_can_be_exported_in_a_callable(scheduler):
+    job = submit(train_ddp, nodes=2, profile=Profile(steps="2:5"), scheduler=scheduler)
+    assert job.results() == [2, 2]
+    assert captured(job.run_dir) == on_each(2, [2, 3, 4])
+
+
+def tidy_up(how):
+    for _ in range(3):
+        torchx_prof.step()
+    os.system(how)
+    return "done"
+
+
+def test_a_callable_outlives_its_run_folder(cluster):
+    for name, how in (("moved", "mv moved there"), ("deleted", "rm -r deleted")):
+        job_id = submit(tidy_up, args=(how,), profile=Profile(out=name), sbatch_args="--hold").id
+        run("scontrol", "release", job_id)
+        assert ending_in_slurm(job_id) == "COMPLETED 0:0"
+    assert Job("there").results() == ["done"]
+    assert not Path("moved").exists() and not Path("deleted").exists()

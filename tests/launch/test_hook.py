@@ -5,6 +5,7 @@ import pytest
 from torchx import schedulers
 from torchx.runner import get_runner
 
+from tests.needs import ROOT
 from tests.support.runs import run, torchx
 from torchx_prof import BadInput, components, submit
 from torchx_prof.plan.command_app import parse_env
@@ -69,10 +70,10 @@ def test_the_script_holds_no_inherited_variable(monkeypatch):
 @pytest.mark.parametrize("scheduler", ["slurm", "local_cwd"])
 def test_a_script_that_is_not_here_gets_one_warning(scheduler, tmp_path, capsys):
     (tmp_path / "train.py").touch()
-    request_for(scheduler=scheduler)
-    request_for(scheduler=scheduler, script=None, m="train")
+    request_for(scheduler=scheduler, cpu="16")
+    request_for(scheduler=scheduler, script=None, m="train", cpu="16")
     assert "warning" not in capsys.readouterr().err
-    request_for(scheduler=scheduler, script="trian.py", ranks="0-3")
+    request_for(scheduler=scheduler, script="trian.py", ranks="0-3", cpu="16")
     assert capsys.readouterr().err.count("warning: there is no 'trian.py' here") == 1
 
 
@@ -184,3 +185,68 @@ def test_start_up_loads_nothing_heavy(module):
         run(sys.executable, "-c", f"import sys, {module}; print({heavy} & set(sys.modules))").stdout
         == "set()\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "binding"),
+    [
+        ({}, {}, ["--cpu-bind=none"]),
+        ({"srun_args": "--cpu-bind=cores"}, {}, ["--cpu-bind=cores"]),
+        ({"srun_args": "wrapper --hint=x"}, {}, ["--cpu-bind=none"]),
+        ({"sbatch_args": "--hint=nomultithread"}, {}, []),
+        ({}, {"SLURM_CPU_BIND": "sockets"}, []),
+        (
+            {},
+            {"SLURM_CPU_BIND": "quiet,mask_cpu:0x3", "SLURM_CPU_BIND_TYPE": "mask_cpu:"},
+            ["--cpu-bind=none"],
+        ),
+    ],
+)
+def test_ranks_share_their_nodes_cpus_unless_the_user_chose(monkeypatch, options, env, binding):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    (srun,) = re.findall(r"\| srun .*", request_for(**options).materialize())
+    assert re.findall(r"--cpu-bind=\S+", srun) == binding
+
+
+@pytest.mark.parametrize("script", ["srun.sbatch", "torchrun.sbatch"])
+def test_the_example_scripts_bind_no_rank(script):
+    assert re.search(r"^srun .*--cpu-bind=none", (ROOT / "slurm" / script).read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("options", "warned"),
+    [
+        ({}, True),
+        ({"gpu": None, "sbatch_args": "--gres=gpu:8"}, True),
+        ({"cpu": "16"}, False),
+        ({"gpu": None}, False),
+        ({"h": "gpu.large"}, False),
+        ({"sbatch_args": "-c 12"}, False),
+    ],
+)
+def test_a_gpu_job_with_the_default_cpus_is_warned(capsys, options, warned):
+    request_for(**options)
+    assert ("takes the default of 16 CPUs a node" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize(
+    ("line", "j", "warned"),
+    [
+        ("torchrun a.py", "2x8", True),
+        ("torchrun a.py", "2x1", False),
+        ("# torchrun\npython a.py", "2x8", False),
+    ],
+)
+def test_a_launcher_script_on_every_rank_is_warned_of(tmp_path, capsys, line, j, warned):
+    (tmp_path / "launch.sh").write_text(line)
+    request_for(script=None, args="bash launch.sh", j=j)
+    assert ("give the shape 2x1" in capsys.readouterr().err) == warned
+
+
+@pytest.mark.parametrize("shape", [(100_000, 8), (999_999_999, 1), (2, 100_000)])
+def test_a_shape_past_the_limit_is_refused(shape):
+    with pytest.raises(BadInput, match="limit of 65536 ranks"):
+        request_for(j="{}x{}".format(*shape))
+    with pytest.raises(BadInput, match="limit of 65536 ranks"):
+        submit(["true"], nodes=shape[0], ranks_per_node=shape[1])

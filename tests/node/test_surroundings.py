@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from torchx_prof import BadInput
@@ -23,3 +25,19 @@ def test_torchruns_of_several_nodes_agree_without_slurm():
 def test_a_variable_that_is_no_number_is_named():
     with pytest.raises(BadInput, match="RANK='x'"):
         find_place({"RANK": "x", "WORLD_SIZE": "2"})
+
+
+STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "started_by"),
+    [
+        ({"WORLD_SIZE": "2"}, "srun"),
+        ({"WORLD_SIZE": "16", "SLURM_TASK_PID": str(os.getpid())}, "srun"),
+        ({"WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "none"}, "torchrun"),
+        ({"WORLD_SIZE": "16"}, "torchrun"),
+    ],
+)
+def test_a_rank_from_pyxis_is_not_torchruns(variables, started_by):
+    assert find_place(STEP | {"RANK": "1", "LOCAL_RANK": "0"} | variables).started_by == started_by

@@ -2,6 +2,8 @@
 
 SEEN: a folder for its arguments and environment. STEPS, STEP_S: how many steps, and how long each.
 FAIL: `rank:step:exit code`. HOLD: `step:file`, to wait at that step until the file exists.
+RUN: `step:code`, to run Python code in that step. TRAINED: a file to create after the last step.
+EXIT: its exit code.
 """
 
 import json
@@ -27,5 +29,11 @@ for step in range(int(os.environ.get("STEPS", 8))):
         pathlib.Path(f"{hold_file}.{rank}.{os.environ.get('SLURM_RESTART_COUNT', 0)}").touch()
         while not os.path.exists(hold_file):
             time.sleep(0.05)
+    if os.environ.get("RUN", "").startswith(f"{step}:"):
+        exec(os.environ["RUN"].partition(":")[2])
     time.sleep(float(os.environ.get("STEP_S", 0.01)))
     torchx_prof.step()
+if "TRAINED" in os.environ:
+    pathlib.Path(f"{os.environ['TRAINED']}.{rank}").touch()
+if "EXIT" in os.environ:
+    sys.exit(int(os.environ["EXIT"]))

@@ -164,3 +164,26 @@ def test_reducing_a_foreign_file_writes_nothing(tmp_path):
 def test_reducing_needs_no_rendering_packages():
     code = "import sys, torchx_prof.report.reduce; print({'rich', 'jinja2', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("stated", "numbers"),
+    [
+        ([[3, 2], [0, 1]], {"node0": [2, 3], "node1": [0, 1]}),
+        ([[1], [0]], {"node0": [1], "node1": [0]}),
+        ([[], [0, 1]], {"node0": [2], "node1": [0, 1]}),
+        ([[0, 1], [0, 1]], {"node0": [0, 1], "node1": [2, 3]}),
+    ],
+)
+def test_launched_processes_have_the_ranks_that_their_launcher_gave(tmp_path, stated, numbers):
+    run = Run(tmp_path, 2)
+    for task, ranks in enumerate(stated):
+        traces = [Kineto(pid=100 + local) for local in range(len(ranks))]
+        for trace in traces:
+            trace.step(0, 0, 10)
+        launched = {str(100 + local): rank for local, rank in enumerate(ranks)}
+        run.rank(task, *([run.window(task, *traces)] if ranks else []), launched_ranks=launched)
+    found = load_report(tmp_path).job.ranks
+    assert {host: [rank.rank for rank in found if rank.host == host] for host in numbers} == numbers
+    if stated[0] == [3, 2]:
+        assert [rank.windows[0].pid for rank in found] == [100, 101, 101, 100]

@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 
 from tests.needs import ROOT, need_nsys
-from tests.support.cluster import PATIENCE_S
-from torchx_prof import Job
+from tests.support.cluster import PATIENCE_S, eventually
+from torchx_prof import Job, Profile, submit
 
 BIN = Path(sys.executable).parent
 PROGRAMS = ROOT / "tests" / "programs"
@@ -93,3 +93,28 @@ def on_each(ranks, steps):
 def seen_by(folder, rank):
     """The arguments and environment that light.py wrote down."""
     return json.loads(Path(folder, f"seen.{rank}.json").read_text())
+
+
+def reported_steps(run_dir):
+    ranks = Job(run_dir).report().to_json()["ranks"]
+    return {rank["rank"]: [step["step"] for step in rank["steps"]] for rank in ranks}
+
+
+def held(step, *, nodes=2, env=None, command=LIGHT, scheduler="slurm", **options):
+    """A job of light.py whose ranks wait in `step` for the file `go`, and leave `trained.R` at the end."""
+    env = {"STEPS": 12, "HOLD": f"{step}:go", "TRAINED": "trained", **(env or {})}
+    profile = Profile(**{"steps": "3:8", **options})
+    job = submit(command, nodes=nodes, env=env, profile=profile, scheduler=scheduler)
+    eventually(lambda: count("go.*") == nodes or job.status().ended)
+    return job
+
+
+def count(pattern):
+    return len(list(Path().glob(pattern)))
+
+
+def ending_in_slurm(job_id):
+    """Waits for it, and gives its state and exit code, like `FAILED 3:0`."""
+    eventually(lambda: job_id not in run("squeue", "--noheader", "--format=%A").stdout.split())
+    shown = run("scontrol", "show", "job", job_id).stdout
+    return " ".join(re.findall(r"\b(?:JobState|ExitCode)=(\S+)", shown))

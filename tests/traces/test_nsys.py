@@ -21,7 +21,7 @@ STEPS = """
 import os, time
 from torchx_prof.agent.nvtx import Nvtx
 
-nvtx = Nvtx()
+nvtx = Nvtx(os.environ["NVTX_INJECTION64_PATH"])
 window = nvtx.start_registered({name!r}, {domain!r})
 for step in range(3):
     mark = nvtx.start(b"step %d" % step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torchx_prof.agent import endings, gpu
@@ -14,8 +15,9 @@ from torchx_prof.agent.rounds import Rounds
 
 
 class Agent:
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: AgentConfig, first_step_ended: Callable[[], None]) -> None:
         self.config = config
+        self._first_step_ended: Callable[[], None] | None = first_step_ended
         self.channel = Channel(config.scratch, config.rank)
         self.channel.send("loaded")
         self.rounds = Rounds()
@@ -87,6 +89,7 @@ class Agent:
             reason = f"the program exited with code {code}" if code else "the program ended"
         self.recorder.finish(reason, clean=exception is None and not code, abrupt=code is not None)
         self.channel.send("exit", steps=self.clock.step, exception=exception)
+        self.recorder.before_exit()
 
     def _hand_count_to_program(self) -> None:
         """The first call of `step()` ends step 0, whatever the optimizers have done before it."""
@@ -124,5 +127,8 @@ class Agent:
         return min(self.recorder.next_due(step), self._exit_at)
 
     def _report(self, steps: int) -> None:
+        if self._first_step_ended is not None:
+            self._first_step_ended()
+            self._first_step_ended = None
         if not self.recorder.recording:
             self.channel.send("progress", steps=steps)

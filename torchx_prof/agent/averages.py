@@ -1,82 +1,84 @@
-"""Logs the costliest operators of a torch window."""
+"""Logs the costliest operators of a torch window, while training goes on.
+
+Another process works them out from the trace. `key_averages()` would hold the GIL for many seconds, and
+raises on the names of code that has been freed.
+"""
 
 from __future__ import annotations
 
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import os
+import subprocess
+import sys
+import threading
+import time
+from typing import BinaryIO
 
-from torchx_prof.terminal import printable
+import torchx_prof
 
-_ROWS = 20
-_NAME_WIDTH = 100
-
-
-def _milliseconds(microseconds: float) -> str:
-    return f"{microseconds / 1000:.3f} ms"
-
-
-def _bytes(size: float) -> str:
-    return f"{size / 2**20:.2f} MiB" if abs(size) >= 2**20 else f"{size / 2**10:.2f} KiB"
-
-
-_TABLES = (
-    ("CPU time", "cpu_time_total", _milliseconds),
-    ("GPU time", "device_time_total", _milliseconds),
-    ("CPU memory", "cpu_memory_usage", _bytes),
-    ("GPU memory", "device_memory_usage", _bytes),
+_LIMIT_S = 600
+_EXIT_WAIT_S = 60
+# Two windows must not see each other's stand-in handler.
+_logging = threading.Lock()
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[1]); from torchx_prof.agent import operator_tables as m; m.main()"
 )
 
 
-def log(averages: Iterable[Any], rank: int, steps: range) -> None:
-    """`averages` is what `key_averages()` returns."""
+class AveragesLog:
+    def __init__(self) -> None:
+        self._trace: BinaryIO | None = None
+        self._threads: list[threading.Thread] = []
+
+    def hold(self, path: str) -> None:
+        """Keep this trace readable for the next `log`, whatever becomes of its name."""
+        if self._trace is not None:
+            self._trace.close()
+        self._trace = open(path, "rb")  # noqa: SIM115
+
+    def log(self, rank: int, steps: range) -> None:
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return
+        span = f"steps {steps.start}:{steps.stop}" if steps else "no whole step"
+        thread = threading.Thread(target=_log_tables, args=(trace, f"rank {rank}, {span}"), daemon=True)
+        try:
+            thread.start()
+            self._threads.append(thread)
+        except RuntimeError:
+            # Python is exiting and starts no thread, so there is no training to hold up.
+            _log_tables(trace, f"rank {rank}, {span}", _EXIT_WAIT_S)
+
+    def wait(self) -> None:
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _log_tables(trace: BinaryIO, heading: str, limit_s: float = _LIMIT_S) -> None:
+    command = [sys.executable, "-I", "-S", "-c", _BOOT, os.path.dirname(torchx_prof.__path__[0])]
+    try:
+        with trace:
+            done = subprocess.run(command, stdin=trace, capture_output=True, timeout=limit_s, check=True)
+        texts = json.loads(done.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        texts = [f"the averages are left to `torchx-prof report` ({type(error).__name__})"]
+    with _logging:
+        _log(heading, texts)
+
+
+def _log(heading: str, texts: list[str]) -> None:
     logger = logging.getLogger("torchx_prof")
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
     stand_in = logging.NullHandler() if _is_heard(logger) else logging.StreamHandler()
     logger.addHandler(stand_in)
-    span = f"steps {steps.start}:{steps.stop}" if steps else "no whole step"
     try:
-        for table in tables(averages):
-            logger.info("torchx-prof: rank %d, %s, %s", rank, span, table)
+        for text in texts:
+            logger.info("torchx-prof: %s, %s", heading, text)
     finally:
         logger.removeHandler(stand_in)
-
-
-def tables(averages: Iterable[Any]) -> Iterator[str]:
-    rows = [row for row in averages if not _is_range(row)]
-    # Kernels repeat the GPU time of the operators that launched them, so they show only without those.
-    operators = [row for row in rows if row.device_type.name == "CPU"]
-    for title, field, unit in _TABLES:
-        for candidates in (operators, rows):
-            if used := [row for row in candidates if _read(row, f"self_{field}") > 0]:
-                yield _table(title, used, field, unit)
-                break
-
-
-def _table(title: str, rows: list[Any], field: str, unit: Callable[[float], str]) -> str:
-    whole = sum(_read(row, f"self_{field}") for row in rows)
-    layout = "{:>14} {:>6} {:>14} {:>14} {:>8}  {}".format
-    lines = [
-        f"top operators by {title}",
-        layout("self", "share", "self per call", "with children", "calls", "name"),
-    ]
-    for row in sorted(rows, key=lambda row: _read(row, f"self_{field}"), reverse=True)[:_ROWS]:
-        own, name = _read(row, f"self_{field}"), printable(row.key).replace("\n", " ")[:_NAME_WIDTH]
-        share = f"{own / whole:.1%}"
-        lines.append(
-            layout(unit(own), share, unit(own / row.count), unit(_read(row, field)), row.count, name)
-        )
-    return "\n".join(lines)
-
-
-def _read(row: Any, field: str) -> float:
-    # Before torch 2.4 the fields said `cuda`.
-    return getattr(row, field if hasattr(row, field) else field.replace("device", "cuda"))
-
-
-def _is_range(row: Any) -> bool:
-    return getattr(row, "is_user_annotation", False) or row.key.startswith(("ProfilerStep", "[memory]"))
 
 
 def _is_heard(logger: logging.Logger | None) -> bool:

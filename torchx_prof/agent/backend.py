@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from torchx_prof.agent.clock import Window
+
 End = Callable[[], object]
 
 
@@ -17,8 +19,12 @@ class Backend(Protocol):
     # Whether only the thread that opened a window can close it.
     tied_to_thread: bool
 
-    def warm_up(self) -> None:
-        """A window opens at the next step."""
+    @property
+    def closing(self) -> bool:
+        """Whether the window that closed last would be lost if the process died now."""
+
+    def warm_up(self, window: Window) -> None:
+        """The window opens at the next step."""
 
     def open(self, window: int) -> None: ...
 
@@ -33,13 +39,16 @@ class Backend(Protocol):
         """Begin a range that may end anywhere."""
 
     def close(self, window: int, cut: bool) -> None:
-        """End the capture and announce its files."""
+        """End the capture, or begin to, and announce its files."""
 
     def summarize(self, steps: range) -> None:
         """The window has closed, and there is time for slow work."""
 
-    def secure(self) -> None:
+    def secure(self, limit_s: float) -> None:
         """The window has closed, and the process may die without running exit handlers."""
+
+    def before_exit(self) -> None:
+        """Let the work on other threads finish."""
 
     def abandon(self) -> None:
         """Stop whatever still runs, a warm-up for one."""

@@ -1,4 +1,4 @@
-"""The agent's side of the scratch folder: events out, STOP and RELEASE in."""
+"""The agent's side of the scratch folder: events out, and the supervisor's marker files in."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import collections
 import errno
 import json
 import os
+import threading
 
 from torchx_prof.agent import protocol
 from torchx_prof.terminal import say
@@ -24,6 +25,7 @@ class Channel:
         self._fifo = os.path.join(scratch, protocol.EVENTS)
         self._unsent: collections.deque[bytes] = collections.deque(maxlen=1000)
         self._said: set[str] = set()
+        self._sending = threading.RLock()
 
     def send(self, event: str, **fields: object) -> None:
         """Never blocks or raises. What a full FIFO refuses goes out with the next event."""
@@ -38,9 +40,10 @@ class Channel:
             # Opened each time: programs close descriptors that they do not know, and reuse the numbers.
             fifo = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK | os.O_APPEND)
             try:
-                while self._unsent:
-                    os.write(fifo, self._unsent[0])
-                    self._unsent.popleft()
+                with self._sending:
+                    while self._unsent:
+                        os.write(fifo, self._unsent[0])
+                        self._unsent.popleft()
             finally:
                 os.close(fifo)
         except OSError as error:
@@ -64,7 +67,10 @@ class Channel:
             with open(os.path.join(self._scratch, protocol.STOP), errors="replace") as file:
                 return file.read(1000).strip() or "the job is ending"
         except OSError:
-            return None
+            return None if os.path.exists(self._fifo) else "the scratch folder was deleted"
+
+    def abandoned(self) -> bool:
+        return os.path.exists(os.path.join(self._scratch, protocol.ABANDON)) or not self.flush()
 
     def released(self) -> bool:
         return os.path.exists(os.path.join(self._scratch, protocol.RELEASE))

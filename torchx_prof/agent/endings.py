@@ -59,6 +59,8 @@ def skip_native_exit_handlers() -> None:
 
     libc = ctypes.CDLL(None)
     libc.on_exit(libc._exit, None)
+    # Handlers run last to first, so C's buffered output is still written.
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def exit_when_released(channel: Channel) -> None:

@@ -7,10 +7,10 @@ Any number of clients can attach to one tool, so the program's own NVTX is not a
 from __future__ import annotations
 
 import ctypes
-import os
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from torchx_prof.agent.nsys_attachment import forked
 from torchx_prof.agent.protocol import INJECTION_VARIABLE
 
 # Numbers from the NVTX 3 ABI. The tool fills in one table of function pointers for each module.
@@ -44,8 +44,7 @@ class _Attributes(ctypes.Structure):
 
 
 class Nvtx:
-    def __init__(self) -> None:
-        path = os.environ.get(INJECTION_VARIABLE)
+    def __init__(self, path: str | None) -> None:
         if not path:
             raise RuntimeError(f"this process is not under nsys, or lost the variable {INJECTION_VARIABLE}")
         self._slots = {module: (c_void_p * size)() for module, size in _TABLE_SIZES.items()}
@@ -58,7 +57,8 @@ class Nvtx:
         # The tool keeps pointers into this object for as long as the process lives.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if not ctypes.CDLL(path).InitializeInjectionNvtx2(self._get_export_pointer):
-            raise RuntimeError("nsys does not record this process; if it was forked, start it with `spawn`")
+            why = "it was forked; start it with `spawn`" if forked() else "nsys did not answer as it started"
+            raise RuntimeError(f"nsys does not record this process, since {why}")
 
         self.start = self._function(_CORE, 5, c_uint64, c_char_p)
         self.end = self._function(_CORE, 7, None, c_uint64)
@@ -106,16 +106,3 @@ def _addresses(slots: Any) -> Any:
     """A table holds the address of each slot, between two null entries."""
     first, width = ctypes.addressof(slots), ctypes.sizeof(c_void_p)
     return (c_void_p * (len(slots) + 1))(None, *(first + i * width for i in range(1, len(slots))), None)
-
-
-def keep_nsys_out_of_children() -> None:
-    """Take nsys's libraries off LD_PRELOAD. A child that uses CUDA or NVTX still loads them by itself.
-
-    nsys waits 30 s for a preloaded child that has died and is not yet reaped, as a cancel leaves them. That
-    is all the time that Slurm gives.
-    """
-    if INJECTION_VARIABLE in os.environ and "LD_PRELOAD" in os.environ:
-        folder = os.path.dirname(os.environ[INJECTION_VARIABLE])
-        entries = os.environ.pop("LD_PRELOAD").split(":")
-        if own := [entry for entry in entries if entry and os.path.dirname(entry) != folder]:
-            os.environ["LD_PRELOAD"] = ":".join(own)

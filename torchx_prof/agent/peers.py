@@ -2,6 +2,7 @@
 
 The first to reach a window opens the capture, and closes it when the others have finished their steps.
 It opens all later windows too, because nsys ignores a further capture range from any other process.
+`enter` and `leave` wait, so they are not for the training thread.
 """
 
 from __future__ import annotations
@@ -48,8 +49,8 @@ class Peers:
             self._wait(lambda: self._all_done(window), "finish the window's steps", hurry)
             end_capture()
             self._create(f"closed.{window}")
-        elif not hurry:
-            # Running ahead would put work from after the window into the report.
+        else:
+            # This process must live until nsys has fetched its events.
             self._wait_for_opener(f"closed.{window}", "close the window")
 
     def resign(self) -> None:
@@ -78,7 +79,7 @@ class Peers:
                     f"waited {_WAIT_S:.0f} s for another process to {what}; the report may lack some steps"
                 )
                 return
-            time.sleep(0.002)
+            time.sleep(0.01)
 
     def _exists(self, name: str) -> bool:
         return os.path.exists(os.path.join(self._folder, name))

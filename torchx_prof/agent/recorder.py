@@ -12,6 +12,7 @@ from torchx_prof.agent import endings, gpu
 from torchx_prof.agent.backend import Backend, Unavailable
 from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.clock import NEVER, Window, parse_windows
+from torchx_prof.agent.identity import launched_as
 from torchx_prof.agent.protocol import AgentConfig
 from torchx_prof.agent.signals import SignalGuard
 
@@ -29,13 +30,16 @@ class Recorder:
         # The backend while this step is marked, else None: the cached answer for every range in the step.
         self.marking: Backend | None = None
         self._backend: Backend | None = None
+        # Outlives a switch-off: a window that it is still closing must be waited for.
+        self._loaded: Backend | None = None
+        self._closing = False
         self._probes: LayerProbes | None = None
         self._ahead: list[Window] = []
         self._open: Window | None = None
         self._first = self._step = 0
         self._program_opens = config.steps == "api"
         with self.protected():
-            self._backend = _load_backend(config, channel)
+            self._backend = self._loaded = _load_backend(config, channel)
             self._ahead = parse_windows(config.steps) if self._backend else []
 
     @property
@@ -54,7 +58,7 @@ class Recorder:
 
     def next_due(self, step: int) -> int:
         """The first step after `step` at whose beginning there is something to do."""
-        if self.marking is not None:
+        if self.marking is not None or self._closing:
             return step + 1
         if self._backend is None or not self._ahead:
             return NEVER
@@ -66,11 +70,18 @@ class Recorder:
             if self._backend is not None:
                 self._end_step(self._backend, step)
                 self._begin_step(self._backend, step)
+            self._release_guard()
 
-    def cut(self, reason: str) -> None:
+    def cut(self, reason: str, limit_s: float) -> None:
         """A signal may end the process. Close the open window now, keeping its finished steps."""
         with self.protected():
-            self._close(reason, secure=True)
+            try:
+                self._close(reason)
+            finally:
+                # Still guarded: a launcher repeats the signal that Slurm has sent.
+                if self._closing and self._loaded is not None:
+                    self._loaded.secure(limit_s)
+                self._release_guard()
 
     def give_way(self, reason: str) -> None:
         """Stop all that runs, so that another profiler can. Later windows may still open."""
@@ -80,6 +91,7 @@ class Recorder:
                 self._close_at_leisure(reason)
             if self._backend is not None:
                 self._backend.abandon()
+            self._release_guard()
 
     def finish(self, reason: str, clean: bool, abrupt: bool = False) -> None:
         """The program is ending. If `abrupt`, no exit handler will run."""
@@ -88,8 +100,16 @@ class Recorder:
                 self._close_at_leisure(None if self._open.stop == NEVER else reason)
             self._close(reason)
             if abrupt and self._backend is not None:
-                self._backend.secure()
+                self._backend.secure(0)
             self._switch_off()
+
+    def before_exit(self) -> None:
+        with self.protected():
+            self.guard.holding_exit = self._closing
+            if self._loaded is not None:
+                self._loaded.before_exit()
+            self.guard.release()
+        self.guard.holding_exit = False
 
     def program_started_capture(self) -> None:
         with self.protected():
@@ -101,6 +121,7 @@ class Recorder:
     def program_stops_capture(self) -> None:
         with self.protected():
             self._close(None)
+            self._release_guard()
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[None]:
@@ -142,7 +163,7 @@ class Recorder:
             if self._channel.stop_reason() is not None:
                 self._switch_off()
             elif step < window.start:
-                backend.warm_up()
+                backend.warm_up(window)
                 break
             else:
                 self._open_next(backend, step)
@@ -173,12 +194,12 @@ class Recorder:
             self._channel.note(f"window {window.number} is not recorded: {error}")
             self._remove_probes()
             self._report_closed(window, str(error))
-            self.guard.release()
             return
         self._open = window
         if backend.tied_to_thread:
             endings.when_this_thread_ends(lambda: self._thread_ends(window))
-        self._channel.send("opened", window=window.number)
+        launched = launched_as(self._config)
+        self._channel.send("opened", window=window.number, rank=launched and launched.rank)
         if step > window.start and not self._program_opens:
             reason = "step 0 was over before the agent could tell that it had begun"
             self._channel.note(f"{reason}, so it is not recorded; use a window that starts at 1 or later")
@@ -189,17 +210,18 @@ class Recorder:
         if self._open is window:
             with self.protected():
                 self._close_at_leisure(None if window.stop == NEVER else "the training thread ended")
+                self._release_guard()
 
     def _close_at_leisure(self, cut: str | None) -> None:
         self._close(cut)
         if self._backend is not None:
             self._backend.summarize(range(self._first, self._step))
 
-    def _close(self, cut: str | None, secure: bool = False) -> None:
+    def _close(self, cut: str | None) -> None:
         window, self._open = self._open, None
         if window is None or self._backend is None:
             return
-        self.marking = None
+        self.marking, self._closing = None, True
         self._channel.send("closing", window=window.number)
         try:
             probes = self._remove_probes()
@@ -211,9 +233,11 @@ class Recorder:
             raise
         finally:
             self._report_closed(window, cut)
-            # Still guarded: a launcher repeats the signal that Slurm has sent.
-            if secure:
-                self._backend.secure()
+
+    def _release_guard(self) -> None:
+        """Give the program its signals back, once its death would cost no window."""
+        self._closing = self._closing and self._loaded is not None and self._loaded.closing
+        if self._open is None and not self._closing:
             self.guard.release()
 
     def _report_closed(self, window: Window, cut: str | None) -> None:
@@ -233,12 +257,13 @@ class Recorder:
         if backend is not None:
             with contextlib.suppress(Exception):
                 backend.abandon()
-        self.guard.release()
+        self._release_guard()
 
     def disown(self) -> None:
         """In a forked child: the window, its files and its events are the parent's."""
         self._lock = threading.RLock()
         self._backend, self.marking, self._open, self._ahead = None, None, None, []
+        self._loaded, self._closing = None, False
         self._remove_probes()
         self.guard.release_in_child()
 

@@ -1,4 +1,4 @@
-"""Stands in front of the signals that end jobs, for as long as a window is open."""
+"""Stands in front of the signals that end jobs, for as long as a window is open or closing."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from typing import Any
 GUARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
 # A program's handler for these is its last word, and may leave without running any exit code.
 _FINAL = (signal.SIGHUP, signal.SIGTERM)
+# How long nsys may take to fetch a cut window. A handler needs most of Slurm's 30 s for its checkpoint.
+_HANDLER_DELAY_S = 5.0
+_DEATH_DELAY_S = 25.0
 
 
 class _Handler:
@@ -32,22 +35,28 @@ class _Handler:
 
     def _run_programs_handler(self, number: int, frame: FrameType | None) -> None:
         if number in _FINAL:
-            self.guard.close_window(signal.Signals(number).name)
+            self.guard.close_window(signal.Signals(number).name, _HANDLER_DELAY_S)
         self.replaced(number, frame)
 
     def _die(self, number: int) -> None:
+        if self.guard.holding_exit:
+            return
         try:
-            self.guard.close_window(signal.Signals(number).name)
+            self.guard.close_window(signal.Signals(number).name, _DEATH_DELAY_S)
         finally:
             self.guard.install(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
 
 class SignalGuard:
-    def __init__(self, close_window: Callable[[str], None], announce: Callable[[list[int]], None]) -> None:
+    def __init__(
+        self, close_window: Callable[[str, float], None], announce: Callable[[list[int]], None]
+    ) -> None:
         self.close_window = close_window
         self._announce = announce
         self._announced: list[int] = []
+        # But for us the process would have ended by now, so a signal must not replace its exit code.
+        self.holding_exit = False
         self._active = False
         self._holds = 0
         self._postponed: list[Callable[[], None]] = []

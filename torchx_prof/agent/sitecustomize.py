@@ -7,6 +7,11 @@ import sys
 def _arm_agent(home):
     # type: (str) -> None
     try:
+        import torchx_prof
+
+        # `home` holds only a link to the package, and lies in scratch, which a site may wipe.
+        torchx_prof.__path__[:] = map(os.path.realpath, torchx_prof.__path__)
+        torchx_prof.__file__ = os.path.join(torchx_prof.__path__[0], "__init__.py")
         from torchx_prof.agent.startup import arm
 
         arm(home)

@@ -1,17 +1,25 @@
-"""Decides which processes take on the agent, and when."""
+"""Decides which processes take on the agent, and when.
+
+A process takes it when it shows that it trains: it builds an optimizer, ends a step, or starts a profiler.
+Until its first step has ended it may still be a launcher, so its children are armed too.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
+from torchx_prof.agent import nsys_attachment
 from torchx_prof.agent.imports import after_import
 from torchx_prof.agent.protocol import CONFIG_VARIABLE, AgentConfig
+from torchx_prof.terminal import say
 
 if TYPE_CHECKING:
     from torchx_prof.agent.agent import Agent
+    from torchx_prof.agent.channel import Channel
 
 # Set in a process that sitecustomize has armed.
 process: Process | None = None
@@ -23,6 +31,9 @@ def arm(home: str) -> None:
     if process is None:
         process = Process(os.environ[CONFIG_VARIABLE], home)
         after_import("torch", process.torch_imported)
+        nsys_attachment.protect()
+        # The program's own calls must not fail, should our files be gone by the time it makes them.
+        __import__("torchx_prof.agent.api")
 
 
 class Process:
@@ -34,6 +45,7 @@ class Process:
         self._config: AgentConfig | None = None
         self._home = home
         self._may_take = True
+        self._trains = False
         self._watching_exit = False
 
     @property
@@ -47,12 +59,18 @@ class Process:
 
     def torch_imported(self, torch: Any) -> None:
         try:
+            from torchx_prof.agent.clock import parse_windows
             from torchx_prof.agent.updates import UpdateWatcher
 
+            config = self.config
+            self._channel().send("imported")
+            self._watch_exit()
             UpdateWatcher(self).install(torch)
             self._watch_other_profilers(torch)
-            agent = None if self.config.launcher else self.take()
-            if agent is not None and agent.clock.due == 0 and _program_has_only_its_own_steps():
+            needs_step_0 = parse_windows(config.steps)[0].start == 0 and not config.launcher
+            if needs_step_0 and _program_has_only_its_own_steps() and (agent := self.take()):
+                # Its loaders import the same code, and must not take it for theirs.
+                self._disarm_children()
                 agent.begin()
         except Exception as error:
             self._give_up(error)
@@ -100,21 +118,26 @@ class Process:
             cuda_profiler.install(torch, self.take)
 
     def _start_agent(self) -> None:
-        from torchx_prof.agent import endings
         from torchx_prof.agent.agent import Agent
-        from torchx_prof.agent.nvtx import keep_nsys_out_of_children
 
-        if not self.config.launcher:
-            self._restore_environment()
-        keep_nsys_out_of_children()
-        self.agent = Agent(self.config)
+        nsys_attachment.keep_nsys_out_of_children()
+        self.agent = Agent(self.config, self._disarm_children)
+        self._watch_exit()
+
+    def _watch_exit(self) -> None:
+        from torchx_prof.agent import endings
+
         if not self._watching_exit:
             self._watching_exit = True
             endings.watch(self._ends)
             os.register_at_fork(after_in_child=self._forked)
 
-    def _restore_environment(self) -> None:
-        os.environ.pop(CONFIG_VARIABLE, None)
+    def _disarm_children(self) -> None:
+        self._trains = True
+        if not self.config.launcher and os.environ.pop(CONFIG_VARIABLE, ""):
+            self._restore_pythonpath()
+
+    def _restore_pythonpath(self) -> None:
         # A shell script may have added entries since the supervisor put ours there.
         entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         rest = os.pathsep.join(entry for entry in entries if os.path.abspath(entry) != self._home)
@@ -127,23 +150,32 @@ class Process:
         agent, self.agent = self.agent, None
         if agent is not None:
             agent.recorder.disown()
-            self._may_take = self.config.launcher
+            self._may_take = self.config.launcher or not self._trains
 
     def _ends(self, exception: str | None, code: int | None) -> None:
-        if self.agent is not None:
-            self.agent.process_ends(exception, code)
+        # The command itself, unlike its helpers, tells how it ended even if it never trained.
+        is_command = os.getpid() == os.getpgrp() and not (self.config.launcher or nsys_attachment.forked())
+        # nsys has been recording all along under `all`, and only an agent can save that.
+        if agent := self.take() if is_command and self.config.steps == "all" else self.agent:
+            agent.process_ends(exception, code)
+        elif is_command:
+            self._channel().send("exit", steps=0, exception=exception)
+
+    def _channel(self) -> Channel:
+        from torchx_prof.agent.channel import Channel
+
+        return Channel(self.config.scratch, self.config.rank)
 
     def _give_up(self, error: Exception) -> None:
-        from torchx_prof.agent.channel import Channel
-        from torchx_prof.terminal import say
-
         self._may_take = False
         if self.agent is not None:
             self.agent.recorder.fail(error)
-        elif self._config is not None:
-            Channel(self.config.scratch, self.config.rank).fault(f"{type(error).__name__}: {error}")
-        else:
-            say(f"{CONFIG_VARIABLE} cannot be read, so nothing is profiled: {error!r}")
+            return
+        # Our files may be what is missing.
+        with contextlib.suppress(Exception):
+            self._channel().fault(f"{type(error).__name__}: {error}")
+            return
+        say(f"the agent cannot start, so nothing is profiled: {error!r}")
 
 
 def _program_has_only_its_own_steps() -> bool:

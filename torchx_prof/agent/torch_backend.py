@@ -12,6 +12,8 @@ from typing import Any
 from torchx_prof.agent import autograd_graph, averages, endings, gpu, kineto_file, live_objects
 from torchx_prof.agent.backend import End, Unavailable
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.clock import Window
+from torchx_prof.agent.identity import launched_as
 from torchx_prof.agent.memory_history import MemoryHistory
 from torchx_prof.agent.protocol import AgentConfig
 
@@ -31,6 +33,7 @@ def profiler_options(config: AgentConfig) -> dict[str, Any]:
 class TorchBackend:
     warm_up_steps = 1
     tied_to_thread = True
+    closing = False
 
     def __init__(self, config: AgentConfig, channel: Channel) -> None:
         self._config = config
@@ -38,6 +41,7 @@ class TorchBackend:
         self._profiler: Any = None
         self._tracing_thread: int | None = None
         self._memory = MemoryHistory()
+        self._averages = averages.AveragesLog()
         self._open_ranges: dict[object, Any] = {}
         self._end_step: End | None = None
         self._unfinished_step: int | None = None
@@ -49,7 +53,10 @@ class TorchBackend:
     def _torch(self) -> Any:
         return sys.modules["torch"]
 
-    def warm_up(self) -> None:
+    def warm_up(self, window: Window) -> None:
+        self._prepare()
+
+    def _prepare(self) -> None:
         if self._profiler is None and self._obstacle() is None:
             options = profiler_options(self._config)
             traces_cpu = self._torch.profiler.ProfilerActivity.CPU in options["activities"]
@@ -62,7 +69,7 @@ class TorchBackend:
     def open(self, window: int) -> None:
         if obstacle := self._obstacle():
             raise Unavailable(obstacle)
-        self.warm_up()
+        self._prepare()
         if self._config.profile_memory:
             self._memory.start()
         self._start()
@@ -92,22 +99,24 @@ class TorchBackend:
         stem = os.path.join(self._config.scratch, f"window{window}.rank{rank}.{os.getpid()}")
         path = f"{stem}.pt.trace.json" + (".gz" if self._config.gzip else "")
         kineto_file.export(profiler, path, unfinished_step)
+        # Under a launcher the whole node shares one set of options.
+        follower = launched_as(self._config) and os.environ.get("LOCAL_RANK", "0") != "0"
+        if self._config.log_averages and not follower:
+            # Before the supervisor hears of the file, and takes it away.
+            self._averages.hold(path)
         self._channel.send("file", window=window, kind="trace", path=path, rank=rank)
         if self._config.profile_memory and self._memory.save(snapshot := f"{stem}.memory.pickle"):
             self._channel.send("file", window=window, kind="memory", path=snapshot, rank=rank)
-        self.results = profiler
+        self.results = profiler if self.keep_results else None
 
     def summarize(self, steps: range) -> None:
-        profiler = self.results
-        if not self.keep_results:
-            self.results = None
-        # Under a launcher the whole node shares one set of options.
-        follower = self._config.launcher and os.environ.get("LOCAL_RANK", "0") != "0"
-        if self._config.log_averages and not follower:
-            averages.log(profiler.key_averages(), self._distributed_info()["rank"], steps)
+        self._averages.log(self._distributed_info()["rank"], steps)
 
-    def secure(self) -> None:
+    def secure(self, limit_s: float) -> None:
         """A closed window's files are whole."""
+
+    def before_exit(self) -> None:
+        self._averages.wait()
 
     def abandon(self) -> None:
         self._memory.stop()
@@ -160,8 +169,5 @@ class TorchBackend:
         """HTA tells traces apart by this, and torch leaves it out where there is no process group."""
         config = self._config
         described = self._torch.profiler.profile._get_distributed_info(None) or {}
-        ours = {"rank": config.rank, "world_size": config.world_size}
-        if not config.launcher:
-            return {**described, **ours}
-        given = {key: os.environ.get(key.upper(), "") for key in ours}
-        return {**ours, **{key: int(text) for key, text in given.items() if text.isdecimal()}, **described}
+        rank, world_size = launched_as(config) or (config.rank, config.world_size)
+        return {**described, "rank": rank, "world_size": world_size}

@@ -52,4 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, `head` for one, has had enough. Keep Python's last flush quiet too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        say(f"error: {error}")
+        return 1
     return code

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from submitit import helpers
 from submitit.core import submission, utils
 
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.node.runtime import python_command
 from torchx_prof.rundir.atomic import replacing
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.held import HeldAttempt, run_key
+from torchx_prof.terminal import say
 
 # submitit's own defaults.
 _REQUEUES_AFTER_TIMEOUT = 3
@@ -56,8 +61,42 @@ def main(payload: str, scheduler: str, *path: str) -> int:
         with replacing(paths.submitted_pickle) as draft:
             draft.symlink_to(Path(payload).name)
     paths.result_pickle.unlink(missing_ok=True)
+    _let_export_overwrite()
+    _save_into_held_folder(RunDir(folder.parent))
     submission.process_job(folder)
     return 0
+
+
+def _let_export_overwrite() -> None:
+    """A rank has torchrun's variables, and submitit's helper refuses to set them a second time."""
+    export = helpers.TorchDistributedEnvironment.export
+
+    @functools.wraps(export)
+    def overwriting(self: Any, set_cuda_visible_devices: bool = True, overwrite: bool = False) -> Any:
+        return export(self, set_cuda_visible_devices, overwrite=True)
+
+    helpers.TorchDistributedEnvironment.export = overwriting  # type: ignore[method-assign]
+
+
+def _save_into_held_folder(run: RunDir) -> None:
+    """submitit fails a call whose result it cannot save, but the run folder must not decide the exit code."""
+    held, save_path = HeldAttempt(run.path, run_key(run), 0), utils.temporary_save_path
+
+    @contextlib.contextmanager
+    def following(path: Path) -> Iterator[Path]:
+        with contextlib.ExitStack() as stack:
+            try:
+                draft = stack.enter_context(replacing(held.find().run.calls / path.name))
+                draft.touch()
+            except OSError as error:
+                say(f"{path} is not saved: {error.strerror}")
+                stack.pop_all()
+                draft = Path(os.devnull)
+            yield draft
+
+    utils.temporary_save_path = lambda path: (  # type: ignore[assignment]
+        following(Path(path)) if Path(path).parent == run.calls and held.key else save_path(path)
+    )
 
 
 def results(run: RunDir, job_id: str, first_to_fail: int, job_status: str) -> list[Any]:

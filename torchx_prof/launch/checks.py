@@ -6,28 +6,25 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
-from torchx_prof.launch import slurm
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.node import nsys_fit, scratch
+from torchx_prof.node.family import Family
 from torchx_prof.node.gpu_metrics import Nvml
 from torchx_prof.node.nsys_program import ask, find_nsys
-from torchx_prof.node.processes import Family
 from torchx_prof.node.runtime import python_command
 from torchx_prof.options.profile import Profile
+from torchx_prof.plan.nsys_flags import nsys_flags, traces_cuda
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import RankStatus
 
-_ROOMY_MB = 2048
-_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "wekafs", "panfs", "fuse")
 _LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SUBMITIT_EXECUTOR")
-_TRIAL = "import time, torchx_prof\nfor _ in range(5):\n    time.sleep(0.1)\n    torchx_prof.step()"
 _TRIAL_TIMEOUT_S = 300
 
 
@@ -49,12 +46,15 @@ def run_checks(profile: Profile) -> Iterator[Check]:
         yield (program := _nsys(profile))
         if program.result == "failed":
             return
+    on_gpu = bool(nvml.addresses)
     try:
-        status = _trial(profile)
+        status, kernels = _trial(profile, on_gpu)
     except RunFailed as error:
         yield Check("window", "failed", str(error), "run the same command again to see whether it lasts")
         return
     yield _window(status)
+    if on_gpu:
+        yield kernels
     if profile.backend == "nsys" and profile.gpu_metrics != "off":
         yield _counters(status, required=profile.gpu_metrics == "on")
 
@@ -93,27 +93,25 @@ def _scratch(profile: Profile) -> Check:
         return Check("scratch", "failed", str(error), "set `scratch` or TMPDIR")
     folder.remove()
     root, fix = folder.shared.parent, "point `scratch` at a roomy disk of the node's own"
-    if (kind := _file_system(root)).startswith(_NETWORK_FILE_SYSTEMS):
+    if (kind := scratch.file_system(root)).startswith(scratch.NETWORKED):
         return Check("scratch", "warning", f"{root} is on {kind}, where SQLite may lack locks", fix)
+    if kind.startswith(scratch.IN_MEMORY):
+        return Check("scratch", "warning", f"{root} is on {kind}, where traces take the job's memory", fix)
     return _space("scratch", root, fix)
 
 
 def _space(name: str, folder: Path, fix: str) -> Check:
     free = scratch.free_mb(folder)
     text = f"{folder} has {free / 1024:.1f} GB free"
-    return Check(name, "ok", text) if free >= _ROOMY_MB else Check(name, "warning", text, fix)
-
-
-def _file_system(path: Path) -> str:
-    mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
-    above = {Path(point): kind for point, kind in mounts if path.resolve().is_relative_to(point)}
-    return above[max(above, key=lambda point: len(point.parts))] if above else ""
+    return Check(name, "ok", text) if free >= scratch.ROOMY_MB else Check(name, "warning", text, fix)
 
 
 def _nvml(nvml: Nvml) -> Check:
     if nvml.problem:
         fix = "check a compute node: srun --gpus=1 torchx-prof doctor"
         return Check("nvml", "warning", nvml.problem, fix)
+    if nvml.sick:
+        return Check("nvml", "warning", f"GPU {nvml.sick[0]} does not answer NVML", "ask an administrator")
     kind = "SM, tensor and DRAM utilisation (GPM)" if nvml.has_gpm else "plain utilisation"
     return Check("nvml", "ok", f"GPUs at {', '.join(nvml.addresses or ())}, with {kind}")
 
@@ -130,19 +128,39 @@ def _nsys(profile: Profile) -> Check:
     return Check("nsys", "ok", f"{version}, at {nsys}")
 
 
-def _trial(profile: Profile) -> RankStatus:
+def _trial(profile: Profile, on_gpu: bool) -> tuple[RankStatus, Check]:
     """Profile a few steps of a tiny program, just as a job would be."""
     with tempfile.TemporaryDirectory() as folder:
         trial = profile.replace(steps="1:4", ranks="all", metrics_nodes="all", out=folder, strict=False)
         trial = trial.replace(after="continue", gpu_metrics="off" if profile.gpu_metrics == "off" else "auto")
-        program = [sys.executable, "-c", f"import torch\n{_TRIAL}" if profile.backend == "torch" else _TRIAL]
+        program = python_command("launch.trial", profile.backend, "gpu" if on_gpu else "cpu")
         command = python_command("node.handwritten", json.dumps(trial.to_json()), *program)
         env = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES}
         try:
-            subprocess.run(command, env=env, capture_output=True, timeout=_TRIAL_TIMEOUT_S, check=False)
+            done = subprocess.run(
+                command, env=env, capture_output=True, errors="replace", timeout=_TRIAL_TIMEOUT_S
+            )
         except subprocess.TimeoutExpired:
             raise RunFailed(f"a trial of three steps did not end within {_TRIAL_TIMEOUT_S} s") from None
-        return RunDir(folder).attempt(0).status(0)
+        return RunDir(folder).attempt(0).status(0), _kernels(folder, trial, done.stdout.strip())
+
+
+def _kernels(folder: str, trial: Profile, why_not_launched: str) -> Check:
+    from torchx_prof.report.load import load_report
+
+    if why_not_launched:
+        fix = "run this where the job runs, with its GPUs and its container"
+        return Check("kernels", "warning", f"the trial could not launch a kernel: {why_not_launched}", fix)
+    if not traces_cuda(nsys_flags(trial, metrics=False)) and trial.backend == "nsys":
+        return Check("kernels", "warning", "`trace` leaves CUDA out", "add cuda to `trace`")
+    ranks = load_report(folder).job.ranks if RunDir(folder).holds_run() else []
+    count = sum(d.totals.kernel_count for rank in ranks for window in rank.windows for d in window.devices)
+    text = f"a trial profile holds {count} of 3 kernels"
+    if count == 3:
+        return Check("kernels", "ok", text)
+    return Check(
+        "kernels", "failed", text, "use a profiler at least as new as the driver, and detach any other"
+    )
 
 
 def _window(status: RankStatus) -> Check:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import os
@@ -110,6 +111,9 @@ def _pack(scheduler: str, dryrun_info: Any, layout: Layout, roles: list[Role]) -
     for notice in notices(layout, getattr(request, "directives", None)):
         say(notice)
     _warn_of_missing_scripts(roles, getattr(request, "job_dir", None) or ".")
+    _warn_of_repeated_launchers(
+        [role for role in roles if layout.groups[group_of[role.name]].ranks_per_node > 1], layout.nodes
+    )
     return request
 
 
@@ -119,3 +123,16 @@ def _warn_of_missing_scripts(roles: list[Role], working_dir: str) -> None:
     for script in filter(None, scripts):
         if not os.path.exists(script) and not os.path.exists(os.path.join(working_dir, script)):
             say(f"warning: there is no {script!r} here; unless the nodes have it, cancel and mend the path")
+
+
+def _warn_of_repeated_launchers(roles: list[Role], nodes: int) -> None:
+    """Only a hint: the nodes tell a launcher by what it does, but by then the job has waited its turn."""
+    scripts = dict.fromkeys(word for role in roles for word in (role.entrypoint, *role.args))
+    for script in (word for word in scripts if word.endswith(".sh") and os.path.isfile(word)):
+        with contextlib.suppress(OSError), open(script, errors="replace") as file:
+            lines = [line for line in file.readlines(2**16) if not line.lstrip().startswith("#")]
+            if commands.runs_launcher(["sh", "-c", "".join(lines)]):
+                say(
+                    f"warning: {script!r} seems to start ranks of its own, and runs once for every rank of "
+                    f"a node; if so, cancel and give the shape {nodes}x1"
+                )

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import calendar
+import contextlib
+import math
 import os
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
-from torchx_prof.launch import slurm
 from torchx_prof.node import processes
 from torchx_prof.node.record import host_name
-from torchx_prof.rundir import outcome
+from torchx_prof.rundir import outcome, typed
 from torchx_prof.rundir.atomic import read_json
+from torchx_prof.rundir.claim import CREATED_FORMAT
 from torchx_prof.rundir.folder import Attempt, RunDir
+from torchx_prof.rundir.held import run_key
 from torchx_prof.rundir.status import RankStatus
 
 if TYPE_CHECKING:
@@ -23,6 +28,20 @@ if TYPE_CHECKING:
 
 _ACTIVE = ("PENDING", "RUNNING", "UNKNOWN")
 _LONGEST_PAUSE_S = 15.0
+# How long after its folder was made a job may have been submitted, by Slurm's clock.
+_SUBMISSION_S = 300
+
+
+@dataclass
+class _Record:
+    """job.json."""
+
+    scheduler: str = ""
+    id: str = ""
+    submission: slurm.Submission | None = None
+    # Of a job that `submit()` started on this host.
+    host: str | None = None
+    processes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -51,21 +70,37 @@ class Job:
         self.run_dir = Path(run_dir).absolute()
         self._run = RunDir(self.run_dir)
         self._run.manifest  # noqa: B018 - refuses any other folder now
+        self._key = run_key(self._run)
+        self._last_record = _Record()
+        self._last_record = self._record
 
     def __repr__(self) -> str:
         return f"Job({str(self.run_dir)!r})"
 
     @property
-    def _record(self) -> dict[str, Any]:
-        return read_json(self._run.job_path) or {}
+    def _record(self) -> _Record:
+        """The last one seen, if the folder is gone: the job can still be cancelled."""
+        if run_key(self._run) == self._key:
+            try:
+                self._last_record = typed.from_json(_Record, read_json(self._run.job_path) or {})
+            except TypeError as error:
+                raise BadInput(f"{self._run.job_path} cannot be read ({error}). Restore it.") from None
+        return self._last_record
+
+    def _check_folder(self) -> None:
+        if run_key(self._run) != self._key:
+            raise RunFailed(
+                f"the run of job {self.id} is no longer in {self.run_dir}. If it was moved, open it there."
+            )
 
     @property
     def id(self) -> str:
         """The scheduler's id for the job."""
-        return str(self._record.get("id") or self._run.manifest["id"])
+        return self._record.id or str(self._run.manifest["id"])
 
     def status(self, attempt: int | None = None) -> JobStatus:
         """Of the latest attempt, or of the given one."""
+        self._check_folder()
         known = self._run.attempts()
         if attempt is not None and attempt not in (known or [0]):
             raise BadInput(
@@ -78,6 +113,7 @@ class Job:
         ranks, failure = current.statuses(), outcome.first_failure(current)
         code = outcome.final_exit_code(current)
         if not earlier and (state := _active_state(word, code)):
+            ranks = [replace(rank, status="pending") if rank.state == "waiting" else rank for rank in ranks]
             return JobStatus(state, None, failure.cause if failure else None, current.number, ranks)
         if code is None:
             code = failure.exit_code if failure else 0 if word == "COMPLETED" else None
@@ -91,38 +127,51 @@ class Job:
         else:
             state = "SUCCEEDED" if code == 0 and word in (None, "COMPLETED", slurm.UNREACHABLE) else "FAILED"
         ranks = [rank if rank.state == "ended" else rank.abandoned(cause) for rank in ranks]
+        damage = (f"{path} is damaged" for path in outcome.damaged_files(current))
+        cause = "; ".join(filter(None, [cause, *damage])) or None
         return JobStatus(state, code, cause, current.number, ranks)
 
     def _scheduler_word(self) -> str | None:
         """One of Slurm's states; None where nothing of the job runs any more."""
         record, attempt = self._record, self._run.attempt()
-        if record.get("scheduler") == "slurm":
-            word = slurm.job_state(record["id"])
+        if record.scheduler == "slurm" and record.id:
+            last_attempt = None if outcome.final_exit_code(attempt) is None else attempt.number
+            word, restarts = self._ask_slurm(record, last_attempt)
             # A hand-written script may go on after its profiled srun, or be starting its next attempt.
-            by_hand = not self._run.runtime.exists() and outcome.final_exit_code(attempt) is not None
-            over = by_hand and word == "RUNNING" and slurm.restarts(record["id"]) <= attempt.number
+            by_hand = not self._run.runtime.exists() and last_attempt is not None
+            over = by_hand and word == "RUNNING" and restarts <= attempt.number
             return None if over else word
         if self._supervisors(attempt):
             return "RUNNING"
-        if outcome.final_exit_code(attempt) is not None or record.get("host") == host_name():
+        if outcome.final_exit_code(attempt) is not None or record.host == host_name():
             return None
         hosts = {rank.host for rank in attempt.statuses() if rank.state != "ended"}
         return None if hosts <= {host_name()} else slurm.UNREACHABLE
 
+    def _ask_slurm(self, record: _Record, last_attempt: int | None) -> tuple[str | None, int]:
+        created = math.inf
+        with contextlib.suppress(ValueError):
+            created = calendar.timegm(time.strptime(str(self._run.manifest.get("created")), CREATED_FORMAT))
+        return slurm.job_state(
+            slurm.Known(record.id, record.submission, created + _SUBMISSION_S, last_attempt)
+        )
+
     def _supervisors(self, attempt: Attempt) -> list[int]:
         """The job's processes on this host."""
         record = self._record
-        if record.get("host") == host_name():
-            known = record["processes"]
+        known: list[str] | list[str | None]
+        if record.host == host_name():
+            known = record.processes
         else:
             known = [rank.process for rank in attempt.statuses() if rank.host == host_name()]
         return [pid for process in known if process and (pid := processes.running_pid(process))]
 
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Return once the job has ended and its files are whole, however it ended."""
-        started, on_slurm = time.monotonic(), self._record.get("scheduler") == "slurm"
+        started, on_slurm = time.monotonic(), self._record.scheduler == "slurm"
         try:
             while True:
+                self._check_folder()
                 waited = time.monotonic() - started
                 # Only then are the ranks' files read, which are thousands.
                 active = _active_state(self._scheduler_word(), outcome.final_exit_code(self._run.attempt()))
@@ -140,13 +189,21 @@ class Job:
 
     def cancel(self) -> None:
         """Ask the job to end. What was captured is saved, and `wait()` returns when it is."""
-        if self._record.get("scheduler") != "slurm":
-            processes.send(self._supervisors(self._run.attempt()), signal.SIGTERM)
-        elif not self.status().ended:
+        record, here = self._record, run_key(self._run) == self._key
+        if record.scheduler != "slurm":
+            if not record.host:
+                self._check_folder()
+            processes.send(self._supervisors(self._run.attempt(None if here else 0)), signal.SIGTERM)
+            return
+        word = self._scheduler_word() if here else self._ask_slurm(record, None)[0]
+        if word == slurm.UNREACHABLE and not (here and self.status().ended):
+            raise RunFailed(f"job {self.id} could not be cancelled: Slurm does not answer here")
+        if word not in (None, slurm.UNREACHABLE, *slurm.ENDED):
             slurm.cancel(self.id)
 
     def logs(self, rank: int = 0, stream: str | None = None) -> str:
         """What the rank has printed so far: `stdout`, `stderr`, or the one after the other."""
+        self._check_folder()
         world_size = self._run.manifest["world_size"]
         if rank not in range(world_size):
             raise BadInput(f"rank={rank!r} is outside the job. Choose from 0 to {world_size - 1}.")
@@ -163,6 +220,7 @@ class Job:
         """Of the windows saved so far."""
         from torchx_prof.report.load import load_report
 
+        self._check_folder()
         return load_report(self.run_dir)
 
     def results(self) -> list[Any]:

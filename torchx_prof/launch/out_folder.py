@@ -17,7 +17,7 @@ def out_path(profile: Profile, default: str) -> str:
 
 def check_out(out: str) -> Path:
     """Returns the nearest folder that exists."""
-    if RunDir(out).holds_run():
+    if RunDir(out).holds_run() or RunDir(out).holds_remains():
         raise claim.taken(RunDir(out))
     if not out.isprintable() or os.pathsep in out or max(len(os.fsencode(p)) for p in Path(out).parts) > 240:
         raise BadInput(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 import random
 import shlex
 from typing import Any
@@ -13,9 +14,9 @@ from torchx_prof.node import ports
 from torchx_prof.node.planned import plan_variables
 from torchx_prof.node.runtime import python_command
 from torchx_prof.node.start import Start, manifest_of
+from torchx_prof.options.slurm_args import chooses_cpu_binding
 from torchx_prof.plan.batch_script import allocation, batch_script
 from torchx_prof.plan.job_plan import JobPlan
-from torchx_prof.rundir.folder import RunDir
 
 # What torchx sets for a heterogeneous job of one-task components. All else that it sets is kept.
 _REPLACED = {"ntasks", "ntasks-per-node", "cpus-per-task", "mem", "gpus-per-task", "gpus-per-node"}
@@ -67,13 +68,16 @@ def _for_slurm(stock: Any, plan: JobPlan) -> SlurmRequest:
     srun_options = {
         name: value for name, value in replicas[0].srun_opts.items() if name not in _REPLACED_IN_SRUN
     }
-    python = python_command(home=str(RunDir(plan.out).runtime))
-    sbatch = [*stock.cmd, *plan.layout.profile.sbatch_args]
+    profile = plan.layout.profile
+    unbound = not chooses_cpu_binding(profile.sbatch_args, profile.srun_args, os.environ)
+    sbatch = [*stock.cmd, *profile.sbatch_args]
     return SlurmRequest(
         cmd=python_command("launch.enqueue", plan.out, json.dumps(manifest_of(plan)), *sbatch),
         sbatch=sbatch,
         directives=directives,
-        script=batch_script(plan, directives, srun_options, stock.max_retries, python),
+        script=batch_script(
+            plan, directives, srun_options, stock.max_retries, python_command()[:-1], unbound
+        ),
         job_dir=stock.job_dir,
         max_retries=stock.max_retries,
         images_to_push=getattr(stock, "images_to_push", None),

@@ -93,6 +93,7 @@ def submit(
         name=name,
         role=role,
         max_retries=max_retries or 0,
+        default_cpus=cpus_per_node is None,
     )
     return _launch(profile_app(app, profile), scheduler, cfg, files)
 

@@ -13,6 +13,7 @@ from torchx_prof.node.task import Task
 
 def agent_variables(task: Task, backend: str, scratch: Path) -> dict[str, str]:
     own_path = task.env.get("PYTHONPATH")
+    given = task.env.get("RANK", ""), task.env.get("WORLD_SIZE", "")
     options = {name: value for name, value in task.profile.to_json().items() if name in AgentConfig._fields}
     config = AgentConfig(**options)._replace(
         scratch=str(scratch),
@@ -20,6 +21,7 @@ def agent_variables(task: Task, backend: str, scratch: Path) -> dict[str, str]:
         world_size=task.world_size,
         backend=backend,
         launcher=task.launcher,
+        given_identity=(int(given[0]), int(given[1])) if all(map(str.isdecimal, given)) else None,
         log_averages=task.speaks_for_job,
         pythonpath=own_path,
     )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 
 from torchx_prof.agent import protocol
 from torchx_prof.node import scratch, verdict
 from torchx_prof.node.agent_setup import agent_variables
+from torchx_prof.node.family import Family
 from torchx_prof.node.gpu_metrics import GpuMetrics, Nvml
+from torchx_prof.node.health import Health
 from torchx_prof.node.lines import LineReader
 from torchx_prof.node.nsys_session import NsysSession
 from torchx_prof.node.nsys_start import start_nsys
-from torchx_prof.node.processes import Family
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.save_order import SaveOrder
@@ -25,6 +25,8 @@ from torchx_prof.rundir.status import WindowStatus
 # How long the agent has to close the window by itself, before and after it has said that it will.
 _AGENT_TURN_S = 1.0
 _AGENT_CLOSING_S = 4.0
+# How long nsys has to end by itself when it holds no window.
+_NSYS_EXIT_S = 5.0
 
 
 class Capture:
@@ -44,6 +46,7 @@ class Capture:
         self._rescued = False
         name = f"{task.run_id}-{task.attempt.number}-{record.status.host}"
         self._scratch = scratch.Scratch(scratch.candidates(task.profile.scratch, task.env), name, task.rank)
+        self._health = Health(task.profile, self._scratch, self.log, program, family.stalls)
 
     def start(self) -> None:
         task, folder = self._task, self._scratch.path
@@ -74,13 +77,17 @@ class Capture:
     @property
     def window_is_open(self) -> bool:
         all_along = self._nsys is not None and self._task.profile.steps == "all" and not self.log.windows
-        return all_along or any(window.is_open for window in self.log.windows.values())
+        return all_along or any(window.open_in and not self._rescued for window in self.log.windows.values())
 
     @property
     def saving(self) -> bool:
         """Whether something that was captured is still on its way to the run folder."""
+        return self._saves.busy or self._awaits_files
+
+    @property
+    def _awaits_files(self) -> bool:
         waiting = (w for w in self.log.windows.values() if w.position is not None and not w.handed_over)
-        return self._saves.busy or any(not window.is_open for window in waiting)
+        return any(not window.is_open for window in waiting)
 
     @property
     def closing(self) -> bool:
@@ -89,6 +96,11 @@ class Capture:
     @property
     def saved_by_force(self) -> bool:
         return self._nsys is not None and self._rescued and not self._nsys.needs_program
+
+    @property
+    def needs_program(self) -> bool:
+        """Whether the program's death could still cost a window."""
+        return self.window_is_open or self._rescued or self._awaits_files
 
     @property
     def ready_to_exit(self) -> bool:
@@ -102,15 +114,19 @@ class Capture:
         """Close the open window, by force if the program does not, and open no other."""
         if self._interrupted is None:
             self._interrupted = reason, time.monotonic()
-            self._leave_note(protocol.STOP, reason)
+            self._scratch.leave_note(protocol.STOP, reason)
 
     def release(self) -> None:
-        self._leave_note(protocol.RELEASE, "")
+        self._scratch.leave_note(protocol.RELEASE)
 
-    def _leave_note(self, name: str, text: str) -> None:
-        # On a full disk the file stays empty, which says enough.
-        with contextlib.suppress(OSError):
-            (self._scratch.path / name).write_text(text)
+    def abandon(self, reason: str) -> None:
+        """Let the program run on, waiting for nothing. Scratch stays: it may hold a trace."""
+        self._scratch.leave_note(protocol.STOP, reason)
+        self._scratch.leave_note(protocol.ABANDON)
+        self.release()
+        if self._nsys is not None:
+            # Nobody reads its output or watches it any more.
+            self._nsys.kill()
 
     def program_ended(self, how: str) -> None:
         self._hear_agents()
@@ -124,17 +140,21 @@ class Capture:
 
     def poll(self) -> bool:
         """Whether the rank's status has changed by more than its count of steps."""
-        news = self._hear_agents()
+        news, fault = self._hear_agents(), self._health.fault
         if self._nsys is not None:
             self._nsys.poll()
+        self._health.check(self._nsys, self._ended and self._ended[1], self._interrupted is not None)
+        if self._health.fault != fault and not self._record.status.settled and not self._ended:
+            self._record.say(f"profiling is off, and training goes on: {self._health.fault}")
+        if self._nsys is not None:
             self._rescue(self._nsys)
-            if self._ended and not self._nsys.stopping:
+            if self._ended and not self._nsys.stopping and not self._nsys.importing:
                 self._program.release()
-            self._enforce_deadline(self._nsys)
+            self._end_idle_nsys(self._nsys)
         for window in self.log.windows.values():
             if window.position is not None and not window.is_open:
                 self._hand_over(window, window.position)
-        return self._saves.poll() or news
+        return self._saves.poll() or news or self._health.fault != fault
 
     def _hear_agents(self) -> bool:
         messages = self._events.messages()
@@ -142,11 +162,17 @@ class Capture:
             self.log.hear(message)
             if message["event"] in ("note", "fault"):
                 self._record.note(message["text"])
-            elif message["event"] == "opened" and self._metrics:
-                self._metrics.begin_window()
+            elif message["event"] == "opened":
+                self._opened(message["pid"], message["rank"])
             elif message["event"] == "closing":
                 self._end_sampling(self.log.window(message["window"]))
         return any(message["event"] in ("note", "fault", "opened", "closed") for message in messages)
+
+    def _opened(self, pid: int, rank: int | None) -> None:
+        if self._metrics:
+            self._metrics.begin_window()
+        if rank is not None:
+            self._record.status.launched_ranks[str(pid)] = rank
 
     def _end_sampling(self, window: Window) -> None:
         path = self._scratch.path / f"nvml-{window.index}.json"
@@ -159,27 +185,16 @@ class Capture:
         if self._interrupted is None or self._ended or self._rescued or not self.window_is_open:
             return
         reason, since = self._interrupted
-        window = next((w for w in self.log.windows.values() if w.is_open), None) or Window(0)
+        window = next((w for w in self.log.windows.values() if w.open_in), None) or Window(0)
         patience = _AGENT_CLOSING_S if window.closing_since else _AGENT_TURN_S
         if time.monotonic() - since > patience and not nsys.is_writing(window.position or 0):
             self._rescued = True
             self.log.opened(window.index).cut = reason
             nsys.stop()
 
-    def _enforce_deadline(self, nsys: NsysSession) -> None:
-        profile = self._task.profile
-        waits = [self._ended[1]] if self._ended else []
-        for window in self.log.windows.values():
-            # nsys writes `all` once the program has ended, and old versions write after the last window.
-            due = (
-                profile.steps != "all" and window.index == profile.window_count - 1 and not window.handed_over
-            )
-            if window.closing_since and (due or (window.open_in and not self._rescued)):
-                waits.append(window.closing_since)
-        timeout = profile.save_timeout
-        if waits and time.monotonic() - min(waits) > timeout and not nsys.gave_up and nsys.running:
-            nsys.gave_up = f"nsys did not finish writing within {timeout} s; raise `save_timeout`"
-            self._leave_note(protocol.STOP, nsys.gave_up)
+    def _end_idle_nsys(self, nsys: NsysSession) -> None:
+        if self._ended and not self._awaits_files and time.monotonic() - self._ended[1] > _NSYS_EXIT_S:
+            self._nsys = None
             nsys.kill()
 
     def _hand_over(self, window: Window, position: int) -> None:
@@ -198,26 +213,31 @@ class Capture:
                 return
             if result := result or self._nsys.take_raw_stream():
                 window.files.insert(0, ("qdstrm" if result.suffix == ".qdstrm" else "trace", str(result), 0))
-            no_trace = verdict.why_no_report(self._task.profile, window, self._nsys.death, self._nsys.said)
-        self._saves.add(self._order(window, scratch.full_disk(self._scratch.path) or no_trace))
+            no_trace = verdict.why_no_report(
+                self._task.profile, window, self._fault_of(window), self._nsys.said
+            )
+        self._saves.add(self._order(window, scratch.trouble(self._scratch.path) or no_trace))
         window.files, window.handed_over = [], True
+
+    def _fault_of(self, window: Window) -> str | None:
+        return self._health.fault or (self._nsys.death if self._nsys else None) or window.late
 
     def _order(self, window: Window, no_trace: str) -> SaveOrder:
         task = self._task
         cut = window.cut and (self._interrupted[0] if self._interrupted else window.cut)
+        several = task.launcher or len(self.log.trainers) > 1
         return SaveOrder(
-            run_dir=str(task.attempt.run.path),
+            run_dir=task.attempt.handle,
+            run_key=task.attempt.key,
             attempt=task.attempt.number,
             rank=task.rank,
             host=str(self._record.status.host),
             scratch=str(self._scratch.path),
             window=window.index,
-            files=[
-                (kind, path, f"pid{pid}." if pid and task.launcher else "")
-                for kind, path, pid in window.files
-            ],
+            files=[(kind, path, f"pid{pid}." if pid and several else "") for kind, path, pid in window.files],
             steps=sorted(window.steps) if self.log.loaded else None,
             cut=cut,
+            fault=self._fault_of(window),
             no_trace=no_trace,
             nsys=self._nsys.nsys if self._nsys else None,
             nsys_folder=self._nsys.install_folder if self._nsys and not self._nsys.death else None,
@@ -227,12 +247,16 @@ class Capture:
         )
 
     def windows(self) -> list[WindowStatus]:
-        """Those saved so far and, once all is done, a reason for each that was not."""
+        """Those saved so far, and a reason for each that can no longer open."""
         found, profile = dict(self._saves.windows), self._task.profile
-        for index in range(profile.window_count if self.done else 0):
-            found.setdefault(
-                index, WindowStatus(index, "missing", verdict.why_never_opened(profile, index, self.log))
-            )
+        stopped_by = self._interrupted[0] if self._interrupted else None
+        for index in range(profile.window_count if self.done or self._health.fault or self.log.fault else 0):
+            if index not in found and self.log.windows.get(index, Window(index)).position is None:
+                failed = bool(self._program.returncode)
+                why = self._health.fault or verdict.why_never_opened(
+                    profile, index, self.log, stopped_by, failed
+                )
+                found[index] = WindowStatus(index, "missing", why)
         return [found[index] for index in sorted(found)]
 
     def close(self) -> None:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from torchx_prof.errors import RunFailed
+from torchx_prof.node import signals
+from torchx_prof.node.family import Family
 from torchx_prof.node.lines import LineReader, encode
-from torchx_prof.node.processes import Family
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.runtime import python_command
 
@@ -35,6 +36,7 @@ class Nvml:
         answer = self._answer(_ANSWER_TIMEOUT_S) or {"error": "NVML did not answer"}
         self.addresses: list[str] | None = answer.get("addresses")
         self.has_gpm: bool = answer.get("gpm", False)
+        self.sick: list[int] = answer.get("sick", [])
         self.problem: str | None = None if self.addresses else answer.get("error", "the job sees no GPU")
 
     def start(self, with_gpm: bool) -> None:
@@ -42,8 +44,14 @@ class Nvml:
 
     def save(self, path: Path) -> None:
         self._order(save=str(path))
-        if self._answer(_SAVE_TIMEOUT_S) is None:
-            self.close()
+        if (answer := self._answer(_SAVE_TIMEOUT_S)) is not None:
+            self.sick = sorted({*self.sick, *answer["sick"]})
+            return
+        ended = self._answers.ended
+        self.close()
+        self.problem = (
+            f"the NVML helper {signals.ending(self._process.wait()) if ended else 'stopped answering'}"
+        )
 
     def close(self) -> None:
         self._process.kill()
@@ -110,6 +118,10 @@ class GpuMetrics:
         sampling, self._sampling = self._sampling, False
         if sampling:
             self._nvml.save(path)
+            if self._nvml.problem:
+                self._record.warn(f"NVML's samples are lost from here on: {self._nvml.problem}")
+            for device in self._nvml.sick:
+                self._record.warn(f"GPU {device} does not answer NVML, so its samples are lost; check it")
         return sampling and path.exists()
 
     def close(self) -> None:

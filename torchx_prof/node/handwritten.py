@@ -12,7 +12,7 @@ from torchx_prof.errors import BadInput
 from torchx_prof.node import ports
 from torchx_prof.node.record import host_name, new_status
 from torchx_prof.node.start import claim_at_start
-from torchx_prof.node.supervisor import Supervisor
+from torchx_prof.node.supervisor import supervise
 from torchx_prof.node.surroundings import Place, find_place, first_host, slurm_job_id
 from torchx_prof.node.task import Task, why_left_out
 from torchx_prof.options.profile import Profile
@@ -21,8 +21,9 @@ from torchx_prof.plan.layout import Group
 from torchx_prof.plan.nsys_flags import nsys_flags
 from torchx_prof.plan.rank_variables import rank_variables
 from torchx_prof.rundir import claim
-from torchx_prof.rundir.atomic import create_json
+from torchx_prof.rundir.atomic import create_json, read_json
 from torchx_prof.rundir.folder import Attempt, RunDir
+from torchx_prof.rundir.held import HeldAttempt, run_key
 from torchx_prof.terminal import say
 
 
@@ -36,7 +37,7 @@ def main(options: str, *command: str) -> int:
 
 
 def run_rank(command: list[str], profile: Profile) -> int:
-    return Supervisor(handwritten_task(command, profile)).run()
+    return supervise(handwritten_task(command, profile))
 
 
 def handwritten_task(command: list[str], profile: Profile) -> Task:
@@ -47,12 +48,12 @@ def handwritten_task(command: list[str], profile: Profile) -> Task:
     env = dict(os.environ)
     if place.started_by == "srun" and not launcher and not by_submitit:
         env = _slurm_rank_variables(place) | env
-    attempt = _next_attempt(_run_folder(command, profile, place), place.rank)
+    attempt = _next_attempt(_run_folder(command, profile, place), place)
     left_out = why_left_out(profile, place.rank)
     collects = left_out is None and _wins_counters(profile, place, attempt)
     return Task(
         run_id=commands.file_safe(place.job_id),
-        attempt=attempt,
+        attempt=HeldAttempt(attempt.run.path, run_key(attempt.run), attempt.number),
         rank=place.rank,
         world_size=place.world_size,
         profile=profile,
@@ -100,14 +101,23 @@ def _run_folder(command: list[str], profile: Profile, place: Place) -> RunDir:
     return run
 
 
-def _next_attempt(run: RunDir, rank: int) -> Attempt:
+def _next_attempt(run: RunDir, place: Place) -> Attempt:
     """A requeue, a restart by torchrun and a second srun each find the earlier attempts taken."""
     restarts = (os.environ.get(name, "") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     number = sum(int(count) for count in restarts if count.isdigit())
     with contextlib.suppress(OSError):
-        while not run.attempt(number).create_status(new_status(rank)):
+        while not _joins(run.attempt(number), place):
             number += 1
     return run.attempt(number)
+
+
+def _joins(attempt: Attempt, place: Place) -> bool:
+    """Launches that run side by side must not fill one attempt between them."""
+    path = attempt.path / "launch.json"
+    ours = {"launch": place.launch, "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")}
+    # A file that cannot be read yet is being written by a peer, where there are no hard links.
+    same = create_json(path, ours) or read_json(path) in (ours, None)
+    return same and attempt.create_status(new_status(place.rank))
 
 
 def _wins_counters(profile: Profile, place: Place, attempt: Attempt) -> bool:

@@ -23,7 +23,9 @@ _BROADCAST_BEFORE_S = 5.0
 
 def main(address: str) -> int:
     link = socket.socket(socket.AF_UNIX)
-    link.connect(f"\0{address}")
+    if link.connect_ex(f"\0{address}"):
+        # The supervisor has given up on this keeper.
+        return 0
     with open("/proc/self/environ", "rb") as file:
         environment = os.fsdecode(file.read())
     _tell(link, environment=environment)

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from torchx_prof import pci
 from torchx_prof.errors import RunFailed
 from torchx_prof.node.nsys_program import ask
 from torchx_prof.plan.nsys_flags import METRICS, Flags
@@ -85,19 +86,14 @@ def metrics_devices(nsys: str, known: Collection[str], addresses: Sequence[str] 
         return "cuda-visible"
     listing = ask(nsys, "profile", f"--{_metrics_flag(known)}=help", timeout=PROBE_TIMEOUT_S, tmpdir=tmpdir)
     usable, _, unusable = listing.partition("Some GPUs are not supported")
-    indices = {_slot(pci): index for index, pci in re.findall(rf"^\s*(\d+): .*{_PCI}", usable, re.M)}
+    indices = {pci.slot(listed): index for index, listed in re.findall(rf"^\s*(\d+): .*{_PCI}", usable, re.M)}
     for address in addresses:
-        if _slot(address) not in indices:
+        if pci.slot(address) not in indices:
             # Other jobs' GPUs are listed too, each with its own reason.
-            reasons = {_slot(pci): line for line, pci in re.findall(rf"(.*{_PCI}.*)", unusable)}
-            said = " ".join(reasons.get(_slot(address), listing).split())[:300]
+            reasons = {pci.slot(listed): line for line, listed in re.findall(rf"(.*{_PCI}.*)", unusable)}
+            said = " ".join(reasons.get(pci.slot(address), listing).split())[:300]
             raise RunFailed(counter_refusal(said) or f"nsys does not list the GPU at {address}: {said}")
-    return ",".join(indices[_slot(address)] for address in addresses)
-
-
-def _slot(address: str) -> tuple[int, ...]:
-    """NVML writes 00000000:3B:00.0 where nsys writes 0000:3b:00.0."""
-    return tuple(int(part, 16) for part in re.split(r"[:.]", address))
+    return ",".join(indices[pci.slot(address)] for address in addresses)
 
 
 def counter_refusal(said: str) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
+import re
 import signal
 import subprocess
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 from torchx_prof.agent.protocol import INJECTION_VARIABLE
 from torchx_prof.errors import RunFailed
 from torchx_prof.node import processes
+from torchx_prof.node.family import Family
 from torchx_prof.node.lines import LineReader
 from torchx_prof.node.nsys_import import has_content
 from torchx_prof.node.nsys_program import gist
@@ -22,6 +24,7 @@ from torchx_prof.plan.nsys_flags import Flags, spell
 _START_TIMEOUT_S = 180
 _STARTS = 3
 _DAEMON_LOST = "Connection to Agent lost"
+_GENERATING = rb"Generating '.*/([^/]+\.qdstrm)'"
 _FLUSH_S = 8
 _PRELOAD = "_TORCHX_PROF_PRELOAD"
 # nsys's library holds over 200 MB in each process that preloads it, and the keeper stays resident.
@@ -30,7 +33,7 @@ _SET_BY_SHELL = {"PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PS1", "PS2", "
 
 
 class NsysSession:
-    def __init__(self, nsys: str, folder: Path, family: processes.Family, env: Mapping[str, str]) -> None:
+    def __init__(self, nsys: str, folder: Path, family: Family, env: Mapping[str, str]) -> None:
         self.nsys = nsys
         self.folder = folder
         self.gave_up: str | None = None
@@ -42,6 +45,8 @@ class NsysSession:
         self._said: collections.deque[bytes] = collections.deque(maxlen=40)
         self._stopper: subprocess.Popen[bytes] | None = None
         self._taken: set[Path] = set()
+        self._daemons: list[int] = []
+        self._streams: list[Path] = []  # of each window that nsys has begun to import
         folder.mkdir()
 
     def launch(self, flags: Flags, program: Program) -> dict[str, str]:
@@ -75,7 +80,12 @@ class NsysSession:
             # A stream that is left would look like a capture under way.
             for stream in self._streams_in_use():
                 stream.unlink(missing_ok=True)
-            raise RunFailed(self.said or f"it did not start the program (exit code {self._process.wait()})")
+            code = self._process.wait()
+            said = self._family.stalls.stopped_nsys or self.said
+            raise RunFailed(said or f"it did not start the program (exit code {code})")
+        ours = processes.nsys_processes()
+        self._family.stalls.watch(ours)
+        self._daemons = [pid for pid in ours if b"--start-agent" in processes.arguments_of(pid)]
         self.install_folder = os.path.dirname(found.get(INJECTION_VARIABLE, "")) or None
         if preload := found.pop(_PRELOAD, ""):
             found["LD_PRELOAD"] = preload
@@ -86,7 +96,9 @@ class NsysSession:
         return self._output.waitable
 
     def poll(self) -> None:
-        self._said.extend(line.rpartition(b"\r")[2] for line in self._output.lines() if line.strip())
+        for line in filter(bytes.strip, self._output.lines()):
+            self._said.append(line.rpartition(b"\r")[2])
+            self._streams += (self.folder / os.fsdecode(name) for name in re.findall(_GENERATING, line))
 
     @property
     def said(self) -> str:
@@ -96,7 +108,11 @@ class NsysSession:
     def running(self) -> bool:
         """Its daemon goes on writing when only the command was killed, or when the agent stopped it."""
         code = self._process.poll()
-        return code is None or bool((code < 0 or self._streams_in_use()) and _nsys_processes())
+        return code is None or bool((code < 0 or self._streams_in_use()) and processes.nsys_processes())
+
+    @property
+    def can_record(self) -> bool:
+        return any(map(processes.identity, self._daemons)) if self._daemons else self.running
 
     @property
     def death(self) -> str | None:
@@ -105,7 +121,7 @@ class NsysSession:
         code = self._process.poll()
         if code is not None and code < 0:
             return f"nsys was killed by signal {-code}"
-        return "nsys's writing process was killed" if _DAEMON_LOST in self.said else None
+        return "nsys's daemon was killed or crashed" if _DAEMON_LOST in self.said else None
 
     def stop(self) -> None:
         """Save the open window, without the program's help."""
@@ -113,6 +129,11 @@ class NsysSession:
         command = [self.nsys, "stop", f"--session={self._name}"]
         self._stopper = self._family.start(command, env=self._env, stdout=quiet, stderr=quiet)
         self._stopped_at = time.monotonic()
+
+    @property
+    def importing(self) -> bool:
+        """The end of the session would cut that short, unless it is for the last window."""
+        return any(processes.name_of(pid).startswith("Qdstrm") for pid in processes.nsys_processes())
 
     @property
     def stopping(self) -> bool:
@@ -130,7 +151,7 @@ class NsysSession:
         )
 
     def kill(self) -> None:
-        processes.send(_nsys_processes(), signal.SIGKILL)
+        processes.send(processes.nsys_processes(), signal.SIGKILL)
         self._process.kill()
 
     def result(self, position: int) -> Path | None:
@@ -140,9 +161,17 @@ class NsysSession:
         """
         if not self.is_writing(position):
             return None
-        busy = self._streams_in_use() and (self.running or self.death)
-        if busy and not self.is_writing(position + 1):
+        if position >= len(self._streams):
+            # nsys has not said which stream is this window's.
+            busy = self._streams_in_use() and (self.running or self.death)
+            if busy and not self.is_writing(position + 1):
+                return None
+        elif self.running and self._streams[position].exists():
             return None
+        elif self._streams[position].exists():
+            # nsys has ended in the middle of this import.
+            self._taken.add(self._streams[position])
+            return self._streams[position]
         # The stream goes first: a report beside it may be half written.
         return next((path for path in self._outputs(position) if has_content(path)), None)
 
@@ -165,7 +194,3 @@ class NsysSession:
     def _outputs(self, position: int) -> list[Path]:
         stems = [f"report.{position + 1}", *([] if position else ["report"])]
         return [self.folder / f"{stem}.{suffix}" for suffix in ("qdstrm", "nsys-rep") for stem in stems]
-
-
-def _nsys_processes() -> list[int]:
-    return [pid for pid in processes.descendants() if processes.name_of(pid).startswith(("nsys", "Qdstrm"))]

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from torchx_prof.errors import RunFailed
 from torchx_prof.node import nsys_fit
+from torchx_prof.node.family import Family
 from torchx_prof.node.gpu_metrics import GpuMetrics
 from torchx_prof.node.nsys_program import find_nsys
 from torchx_prof.node.nsys_session import NsysSession
-from torchx_prof.node.processes import Family, shielding
+from torchx_prof.node.processes import shielding
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.scratch import Scratch
@@ -21,6 +22,7 @@ from torchx_prof.options.table import OPTIONS
 from torchx_prof.plan.nsys_flags import METRICS, Flags, nsys_flags, traces_cuda, without_metrics
 
 _ABOUT_COUNTERS = r"(?i)gpu.metrics|under profiling|NVGPUCTRPERM"
+_ABOUT_TMP = r"(create|write) CUDA config file"
 
 
 class Started(NamedTuple):
@@ -78,7 +80,13 @@ def _with_devices(
 def _ask_for_less(
     task: Task, flags: Flags, said: str, metrics: GpuMetrics | None, record: RankRecord
 ) -> Flags:
-    plain = nsys_flags(task.profile.replace(nsys_args=[], trace=OPTIONS["trace"].default), metrics=False)
+    if re.search(_ABOUT_TMP, said):
+        raise RunFailed(
+            "nsys cannot write its CUDA config to /tmp, where it goes whatever TMPDIR is; make /tmp "
+            f"writable and give it room, or use backend=torch (nsys: {said})"
+        )
+    defaults = task.profile.replace(nsys_args=[], trace=OPTIONS["trace"].default)
+    plain = nsys_flags(defaults, metrics=False)
     unusual = without_metrics(flags) != plain
     if metrics is not None and METRICS in flags and (not unusual or re.search(_ABOUT_COUNTERS, said)):
         metrics.counters_refused(nsys_fit.counter_refusal(said) or f"nsys refused them: {said}")
@@ -87,5 +95,6 @@ def _ask_for_less(
         record.warn(
             f"nsys refused the options, so `nsys_args` and `trace` are left at their defaults: {said}"
         )
-        return plain | {name: value for name, value in flags.items() if name == METRICS}
+        ours = nsys_flags(defaults, metrics=True) | {METRICS: flags.get(METRICS)}
+        return ours if METRICS in flags else plain
     raise RunFailed(f"nsys cannot start: {said}")

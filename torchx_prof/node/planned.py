@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import shutil
 import sys
 
+from torchx_prof.node.runtime import hold_zip
 from torchx_prof.node.start import Start, claim_at_start, manifest_of
-from torchx_prof.node.supervisor import Supervisor
+from torchx_prof.node.supervisor import supervise
 from torchx_prof.node.task import Task, why_left_out
 from torchx_prof.plan import rank_variables
 from torchx_prof.plan.commands import is_python
 from torchx_prof.plan.job_plan import FIRST_HOST_VARIABLE, JobPlan
 from torchx_prof.plan.layout import Group, Seat
 from torchx_prof.plan.nsys_flags import Flags
-from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.held import HeldAttempt, run_key
 
 PLAN_VARIABLE = "_TORCHX_PROF_PLAN"
 # Linux takes no longer string than 128 kB into a new process.
@@ -30,6 +32,7 @@ def plan_variables(plan: JobPlan) -> dict[str, str]:
 
 
 def main(start_text: str, node: str | None = None, local_rank: str | None = None) -> int:
+    hold_zip()
     start = Start.from_text(start_text)
     parts = (os.environ.pop(f"{PLAN_VARIABLE}{n}", "") for n in itertools.count())
     plan = JobPlan.from_text("".join(itertools.takewhile(bool, parts)) or sys.stdin.read())
@@ -41,12 +44,14 @@ def main(start_text: str, node: str | None = None, local_rank: str | None = None
     if (seat.node, seat.local_rank) != place:
         # Every node has as many tasks as the fullest role needs.
         return 0
+    batch_log = None
     if start.scheduler == "slurm":
+        batch_log = os.dup(2)
         _open_logs(f"{start.log_dir}/slurm-{start.job_id}-{seat.role}-{seat.replica}")
     else:
         run = claim_at_start(plan.out, manifest_of(plan), start.scheduler, start.job_id)
-        start = start._replace(run_dir=str(run.path))
-    return Supervisor(task_for(plan, start, seat, earlier)).run()
+        start = start._replace(run_dir=str(run.path), run_key=run_key(run))
+    return supervise(dataclasses.replace(task_for(plan, start, seat, earlier), batch_log=batch_log))
 
 
 def _open_logs(stem: str) -> None:
@@ -78,7 +83,7 @@ def task_for(plan: JobPlan, start: Start, seat: Seat, earlier: list[Seat]) -> Ta
     host_has_collector = local and any(other.duty == "metrics" for other in earlier)
     return Task(
         run_id=plan.id,
-        attempt=RunDir(start.run_dir).attempt(start.attempt),
+        attempt=HeldAttempt(start.run_dir, start.run_key, start.attempt),
         rank=seat.rank,
         world_size=layout.world_size,
         profile=profile,

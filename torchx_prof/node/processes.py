@@ -1,18 +1,13 @@
-"""The supervisor's descendants: started, adopted, reaped, and ended."""
+"""Looking at processes, and signalling them."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
-import subprocess
-import time
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torchx_prof.node.keeper import PASSED_ON
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def _stat(pid: int | str, zombies: bool = False) -> list[bytes]:
@@ -32,8 +27,8 @@ def identity(pid: int) -> str | None:
 
 
 def running_pid(known: str) -> int | None:
-    pid = int(known.partition(":")[0])
-    return pid if identity(pid) == known else None
+    pid = known.partition(":")[0]
+    return int(pid) if pid.isdecimal() and identity(int(pid)) == known else None
 
 
 def descendants(zombies: bool = False) -> list[int]:
@@ -49,6 +44,30 @@ def descendants(zombies: bool = False) -> list[int]:
 
 def have_zombies() -> bool:
     return any(not identity(pid) for pid in descendants(zombies=True))
+
+
+def is_our_child(pid: int) -> bool:
+    return _stat(pid, zombies=True)[1:2] == [b"%d" % os.getpid()]
+
+
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] == [b"T"]
+
+
+def is_nsys(pid: int) -> bool:
+    return name_of(pid).startswith(("nsys", "Qdstrm"))
+
+
+def nsys_processes() -> list[int]:
+    return list(filter(is_nsys, descendants()))
+
+
+def arguments_of(pid: int) -> list[bytes]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return file.read().split(b"\0")
+    except OSError:
+        return []
 
 
 def name_of(pid: int) -> str:
@@ -72,42 +91,3 @@ def shielding() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-class Family:
-    def __init__(self) -> None:
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self.orphan_codes: dict[int, int | None] = {}
-        # nsys writes from a daemon. Adopting it keeps it in Slurm's view and in ours.
-        with contextlib.suppress(ImportError, OSError, AttributeError):
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-    def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-        options.setdefault("stdin", subprocess.DEVNULL)
-        with shielding():
-            child = subprocess.Popen(command, start_new_session=True, **options)
-        self._children[child.pid] = child
-        return child
-
-    def reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
-            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                child = self._children.pop(ended.si_pid, None)
-                if child is not None and child.returncode is None:
-                    child.wait()
-                    continue
-                code = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-                if ended.si_pid in self.orphan_codes:
-                    self.orphan_codes[ended.si_pid] = code
-
-    def end_strays(self, grace_s: float = 3.0) -> None:
-        send(descendants(), signal.SIGTERM)
-        killing_at = time.monotonic() + grace_s
-        # A process that is stuck in the kernel outlives KILL, and is not waited for.
-        while (strays := descendants()) and time.monotonic() < killing_at + grace_s:
-            if time.monotonic() > killing_at:
-                send(strays, signal.SIGKILL)
-            time.sleep(0.02)
-        self.reap()

@@ -13,16 +13,18 @@ import time
 from collections.abc import Mapping
 
 from torchx_prof.node import keeper, processes
+from torchx_prof.node.family import Family
 from torchx_prof.node.lines import LineReader, encode
 from torchx_prof.node.runtime import python_command
 
 
 class Program:
-    def __init__(self, family: processes.Family) -> None:
+    def __init__(self, family: Family) -> None:
         self.pid: int | None = None
         self.returncode: int | None = None  # negative for a signal
         self.error: str | None = None
         self.started = False
+        self.keeper_was_killed = False
         self._family = family
         self._descriptors = _inherited_descriptors()
         self._listen()
@@ -40,8 +42,13 @@ class Program:
     def await_keeper(self, parent: subprocess.Popen[bytes], timeout_s: float) -> dict[str, str] | None:
         """The environment that the keeper was given. None if `parent` ends first, or the time is up."""
         self.release()
-        deadline = time.monotonic() + timeout_s
-        while parent.poll() is None and time.monotonic() < deadline:
+        slow_at, deadline = time.monotonic() + 2, time.monotonic() + timeout_s
+        stalls = self._family.stalls
+        stalls.stopped_nsys = None
+        while parent.poll() is None and time.monotonic() < deadline and not stalls.stopped_nsys:
+            if time.monotonic() > slow_at:
+                stalls.watch(processes.descendants())
+                stalls.look()
             if self._reader is None:
                 self._accept()
             elif select.select([self._reader.fd], [], [], 0.05)[0]:
@@ -67,9 +74,8 @@ class Program:
 
     def start_alone(self, command: list[str], env: Mapping[str, str]) -> None:
         if self.await_keeper(self._family.start(self.keeper_command), timeout_s=600) is None:
-            self.started, self.returncode, self.error = True, 126, "its parent process did not start"
-        else:
-            self.start(command, env)
+            raise ChildProcessError("the program's parent process did not start")
+        self.start(command, env)
 
     def poll(self) -> None:
         if self._reader is None or self.returncode is not None:
@@ -80,11 +86,13 @@ class Program:
                 self._family.orphan_codes[message["pid"]] = None
             else:
                 self.returncode, self.error = message["code"], message.get("error")
-        if self._reader.ended and self.returncode is None and not (self.pid and processes.identity(self.pid)):
-            # The keeper was killed, and the program became ours.
+        self.keeper_was_killed = self._reader.ended and self.returncode is None
+        if self.keeper_was_killed:
+            # The program has become our child. It looks dead a moment before its last thread has ended.
             self._family.reap()
-            code = self._family.orphan_codes.get(self.pid or 0)
-            self.returncode = -signal.SIGKILL if code is None else code
+            code, pid = self._family.orphan_codes.get(self.pid or 0), self.pid
+            lives = pid and (processes.identity(pid) or processes.is_our_child(pid))
+            self.returncode = code if code is not None or lives else -signal.SIGKILL
 
     def pass_on(self, number: int, group: bool) -> None:
         if self._link is not None and self.waitable:
@@ -113,9 +121,10 @@ class Program:
     def _accept(self) -> None:
         if select.select([self._listener], [], [], 0.02)[0]:
             link, _ = self._listener.accept()
-            _, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            pid, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if uid == os.geteuid():
                 self._link, self._reader = link, LineReader(link.fileno())
+                self._family.stalls.watch([pid])
             else:
                 link.close()
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 
 from torchx_prof.node import processes
-from torchx_prof.rundir.folder import Attempt
+from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import RankStatus
 from torchx_prof.terminal import say
 
@@ -23,7 +23,7 @@ def host_name() -> str:
 
 
 def new_status(rank: int) -> RankStatus:
-    status = RankStatus(rank, host_name(), "running", process=processes.identity(os.getpid()))
+    status = RankStatus(rank, host_name(), "running", "pending", process=processes.identity(os.getpid()))
     status.reason = "the program has only just started"
     for stream, fd in (("stdout", 1), ("stderr", 2)):
         with contextlib.suppress(OSError):
@@ -33,7 +33,7 @@ def new_status(rank: int) -> RankStatus:
 
 
 class RankRecord:
-    def __init__(self, attempt: Attempt, rank: int) -> None:
+    def __init__(self, attempt: HeldAttempt, rank: int) -> None:
         self.attempt = attempt
         self.status = new_status(rank)
         self._saved: dict[str, object] | None = None
@@ -57,7 +57,7 @@ class RankRecord:
     def save(self) -> None:
         if (current := self.status.to_json()) != self._saved:
             with self.writing():
-                self.attempt.write_status(self.status)
+                self.attempt.find().write_status(self.status)
                 self._saved = current
 
     def progress_is_due(self) -> bool:
@@ -74,4 +74,4 @@ class RankRecord:
         except OSError as error:
             if not self._said_unwritable:
                 self._said_unwritable = True
-                self.warn(f"the run folder {self.attempt.run.path} cannot be written: {error.strerror}")
+                self.warn(f"the run folder {self.attempt.path} cannot be written: {error.strerror}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -18,15 +19,22 @@ _BOOT = (
 _PRECOMPILED = ("agent", "node", "options", "plan", "rundir")
 
 
-def python_command(*words: str, home: str = HOME, bare: bool = False) -> list[str]:
+def hold_zip() -> None:
+    """Keep the zip within reach of this process's helpers, though the run folder be moved or deleted."""
+    global HOME
+    if os.path.isfile(HOME):
+        HOME = f"/proc/{os.getpid()}/fd/{os.open(HOME, os.O_RDONLY)}"
+
+
+def python_command(*words: str, home: str | None = None, bare: bool = False) -> list[str]:
     """The first word names a module of ours, whose `main` gets the others. `bare` skips site-packages."""
-    return [sys.executable, *(["-I", "-S"] if bare else []), "-c", _BOOT, home, *words]
+    return [sys.executable, *(["-I", "-S"] if bare else []), "-c", _BOOT, home or HOME, *words]
 
 
 def agent_home(scratch: Path) -> str:
     """A PYTHONPATH entry with our package and `sitecustomize`, and nothing else of our environment."""
     if not _PACKAGE.is_dir():
-        return HOME
+        return str(shutil.copyfile(HOME, scratch / "agent.zip"))
     home = scratch / "agent"
     home.mkdir()
     (home / _PACKAGE.name).symlink_to(_PACKAGE.absolute())

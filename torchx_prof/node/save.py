@@ -5,6 +5,7 @@ It prints the window's status after each stage, so the latest one stands if the 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -20,20 +21,20 @@ from torchx_prof.node.lines import tell_supervisor
 from torchx_prof.node.nsys_import import import_stream
 from torchx_prof.node.nsys_program import export_sqlite
 from torchx_prof.node.save_order import SaveOrder
-from torchx_prof.node.scratch import full_disk
+from torchx_prof.node.scratch import trouble
 from torchx_prof.options.values import spell_numbers
 from torchx_prof.rundir.atomic import replacing
-from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import FileKind, RunFile, Status, WindowStatus
 
 _SUFFIXES = {"qdstrm": "qdstrm", "nvml": "nvml.json", "tensors": "tensors.json", "memory": "memory.pickle"}
-_NOT_COUNTED = "the job ended before the trace's events were counted"
+_BEING_SAVED = "the window is being saved"
 
 
 class Saver:
     def __init__(self, order: SaveOrder) -> None:
         self._order = order
-        self._attempt = RunDir(order.run_dir).attempt(order.attempt)
+        self._attempt = HeldAttempt(order.run_dir, order.run_key, order.attempt)
         self._window = WindowStatus(order.window, "missing", order.no_trace)
         self._scratch = Path(order.scratch)
 
@@ -45,6 +46,8 @@ class Saver:
             streams = [path for kind, path, _ in files if kind == "qdstrm"]
             files += [("trace", report, "") for stream in streams if (report := self._import_again(stream))]
         except OSError as error:
+            if not all(path.exists() for _, path, _ in files):
+                return self._tell("missing", trouble(self._scratch) or f"{error.filename} was deleted")
             reason = (
                 f"the run folder cannot be written ({error.strerror}); the window's files are kept "
                 f"in {self._scratch} on {self._order.host}"
@@ -53,7 +56,7 @@ class Saver:
         traces = [(path, tag) for kind, path, tag in files if kind == "trace"]
         if not traces:
             return self._tell("missing", self._order.no_trace)
-        self._tell("partial", self._order.cut or _NOT_COUNTED)
+        self._tell("pending", _BEING_SAVED)
         # The trace is safe. What follows must not slow the training down.
         os.nice(10)
         try:
@@ -62,26 +65,35 @@ class Saver:
                 [count_nsys(path) if self._order.nsys else count_kineto(path) for path, _ in readable]
             )
         except (RunFailed, OSError, EOFError, sqlite3.Error, zlib.error) as error:
-            return self._tell("unreadable", full_disk(self._scratch) or self._order.cut or str(error))
+            if not all(path.exists() for path, _ in traces):
+                return self._tell(
+                    "partial", f"its events were not counted: {trouble(self._scratch) or error}"
+                )
+            why = trouble(self._scratch) or self._order.fault or self._order.cut or str(error)
+            return self._tell("unreadable", why)
         for path, tag in readable:
             self._reduce(path, tag)
             self._tell(self._window.status, self._window.reason)
         for path in {*(path for path, _ in readable), *(path for _, path, _ in files)}:
-            # The session counts on its reports' names, but not on their contents.
-            os.truncate(path, 0)
+            # The session counts on its reports' names. The agent may still be reading a Kineto trace.
+            with contextlib.suppress(FileNotFoundError):
+                if self._order.nsys:
+                    os.truncate(path, 0)
+                else:
+                    path.unlink()
         return None
 
     def _publish(self, kind: FileKind, source: Path, suffix: str) -> None:
-        order = self._order
-        target = self._attempt.file_path(kind, order.window, order.rank, order.host, suffix)
+        order, attempt = self._order, self._attempt.find()
+        target = attempt.file_path(kind, order.window, order.rank, order.host, suffix)
         with replacing(target) as draft:
             shutil.copyfile(source, draft)
-        self._window.files.append(RunFile(kind, str(target.relative_to(self._attempt.run.path))))
+        self._window.files.append(RunFile(kind, str(target.relative_to(attempt.run.path))))
 
     def _import_again(self, stream: Path) -> Path | None:
         """The stream stays in the run folder until its report has taken its place."""
         order, window = self._order, self._window
-        self._tell("missing", order.no_trace)
+        self._tell("pending", _BEING_SAVED)
         report = self._scratch / f"window-{order.window}.nsys-rep"
         imported = import_stream(stream, report, Path(order.nsys_folder)) if order.nsys_folder else None
         if imported is None:
@@ -91,8 +103,8 @@ class Saver:
             tell_supervisor(note=f"nsys's importer met errors, so window {order.window} may lack events")
         (kept,) = (file for file in window.files if file.kind == "qdstrm")
         window.files.remove(kept)
-        self._tell("partial", order.cut or _NOT_COUNTED)
-        (self._attempt.run.path / kept.path).unlink()
+        self._tell("pending", _BEING_SAVED)
+        (self._attempt.find().run.path / kept.path).unlink()
         return report
 
     def _exported(self, trace: Path) -> Path:
@@ -117,13 +129,16 @@ class Saver:
             )
         if not window.events:
             nothing = no_cuda if order.expects_cuda else "the program recorded no step, range or CUDA call"
-            self._tell("empty", full_disk(self._scratch) or order.cut or nothing)
+            self._tell("empty", trouble(self._scratch) or order.fault or order.cut or nothing)
         elif order.cut:
             self._tell("partial", f"cut short after {len(window.steps)} of its steps: {order.cut}")
         elif order.expects_cuda and not any(count.cuda_events for count in counts):
             self._tell("partial", no_cuda)
         elif lost:
-            self._tell("partial", full_disk(self._scratch) or f"the trace lacks steps {spell_numbers(lost)}")
+            why = trouble(self._scratch) or order.fault
+            self._tell(
+                "partial", f"the trace lacks steps {spell_numbers(lost)}" + (f": {why}" if why else "")
+            )
         else:
             self._tell("complete", None)
 
@@ -139,7 +154,7 @@ class Saver:
         except Exception as error:
             why = f"{error.name} is not installed here" if isinstance(error, ImportError) else str(error)
             tell_supervisor(note=f"reducing the trace is left to `torchx-prof report`: {why}")
-            if order.nsys:
+            if order.nsys and trace.exists():
                 self._publish("sqlite", trace, f"{tag}sqlite")
 
     def _tell(self, status: Status, reason: str | None, **more: object) -> None:

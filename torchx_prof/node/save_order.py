@@ -9,6 +9,7 @@ from torchx_prof.rundir.status import FileKind
 
 class SaveOrder(NamedTuple):
     run_dir: str
+    run_key: str
     attempt: int
     rank: int
     host: str
@@ -18,6 +19,7 @@ class SaveOrder(NamedTuple):
     files: list[tuple[FileKind, str, str]]
     steps: list[int] | None  # None where no agent counted them
     cut: str | None
+    fault: str | None  # what has befallen the profiler, should steps be lacking
     no_trace: str  # the reason, should `files` hold none
     nsys: str | None
     nsys_folder: str | None  # None where a raw stream is not worth another import

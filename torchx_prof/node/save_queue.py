@@ -9,7 +9,8 @@ import signal
 import subprocess
 import time
 
-from torchx_prof.node import processes, verdict
+from torchx_prof.node import processes, signals, verdict
+from torchx_prof.node.family import Family
 from torchx_prof.node.lines import LineReader
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.runtime import python_command
@@ -18,7 +19,7 @@ from torchx_prof.rundir.status import WindowStatus
 
 
 class SaveQueue:
-    def __init__(self, family: processes.Family, record: RankRecord, timeout_s: int) -> None:
+    def __init__(self, family: Family, record: RankRecord, timeout_s: int) -> None:
         self.windows: dict[int, WindowStatus] = {}
         self.keep_scratch = False
         self._family = family
@@ -54,7 +55,7 @@ class SaveQueue:
         self._output = LineReader(self._process.stdout.fileno())
         self._deadline = time.monotonic() + self._timeout_s
         self._earlier = self.windows.get(order.window)
-        self._answered = False
+        self._latest = WindowStatus(order.window, "pending")
 
     def _listen(self, output: LineReader) -> bool:
         index, messages = self._orders[0].window, output.messages()
@@ -64,21 +65,32 @@ class SaveQueue:
             if "note" in message:
                 self._record.note(message["note"])
             else:
-                window, self._answered = WindowStatus.from_json(message["window"]), True
-                self.windows[index] = verdict.merge(self._earlier, window) if self._earlier else window
+                self._update(WindowStatus.from_json(message["window"]))
         late = time.monotonic() > self._deadline
-        if not (output.ended or late):
+        if not (late or (output.ended and self._process.poll() is not None)):
             return bool(messages)
         processes.send([-self._process.pid], signal.SIGKILL)
-        problem = (
-            f"saving window {index} took over {self._timeout_s} s; raise `save_timeout`" if late else None
-        )
-        if not self._answered:
-            self.keep_scratch = True
-            kept = f"its files are kept in {self._orders[0].scratch}"
-            self.windows[index] = WindowStatus(index, "missing", f"{problem or 'saving failed'}; {kept}")
-        elif problem:
-            self._record.warn(problem)
+        if late:
+            self._cut_short(f"saving window {index} took over {self._timeout_s} s; raise `save_timeout`")
+        elif self._process.returncode or self._latest.status == "pending":
+            self._cut_short(
+                f"the process that saves window {index} {signals.ending(self._process.returncode)}"
+            )
         self._orders.popleft()
         self._output = None
         return True
+
+    def _update(self, window: WindowStatus) -> None:
+        self._latest = window
+        self.windows[window.index] = verdict.merge(self._earlier, window) if self._earlier else window
+
+    def _cut_short(self, problem: str) -> None:
+        if self._latest.status != "pending":
+            self._record.warn(f"{problem}; reducing the trace is left to `torchx-prof report`")
+        elif self._latest.files:
+            self._update(self._latest.interrupted(problem))
+        else:
+            self.keep_scratch = True
+            self._update(
+                self._latest.interrupted(f"{problem}; its files are kept in {self._orders[0].scratch}")
+            )

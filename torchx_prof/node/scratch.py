@@ -10,11 +10,15 @@ import string
 from collections.abc import Mapping
 from pathlib import Path
 
+from torchx_prof.agent.protocol import EVENTS
 from torchx_prof.errors import RunFailed
 
 # nsys needs some room even for an empty report, and fails in odd ways without it.
 _NEEDED_MB = 32
 _FULL_MB = 2
+ROOMY_MB = 2048
+IN_MEMORY = ("tmpfs", "ramfs")
+NETWORKED = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "wekafs", "panfs", "fuse")
 
 
 def free_mb(path: str | Path) -> float:
@@ -24,7 +28,10 @@ def free_mb(path: str | Path) -> float:
         return float("inf")
 
 
-def full_disk(path: Path) -> str | None:
+def trouble(path: Path) -> str | None:
+    """What is wrong with a rank's folder, if anything."""
+    if not (path / EVENTS).exists():
+        return f"the scratch folder in {path.parent.parent} was deleted; point `scratch` at a safer place"
     if free_mb(path) < _FULL_MB:
         return f"the scratch disk under {path.parent.parent} is full; point `scratch` at a larger one"
     return None
@@ -35,7 +42,22 @@ def candidates(given: str | None, env: Mapping[str, str]) -> list[str]:
         # Sites name a job's own disk in a variable that exists only on the node.
         return [os.path.expanduser(string.Template(given).safe_substitute(env))]
     places = (env.get("SLURM_TMPDIR"), env.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")
-    return list(dict.fromkeys(filter(None, places)))
+    found = list(dict.fromkeys(filter(None, places)))
+    if not file_system(Path(found[0])).startswith(IN_MEMORY):
+        return found
+    # Files in memory count against the job's own, so a large trace could get the training killed.
+    disks = [place for place in found if not file_system(Path(place)).startswith(IN_MEMORY + NETWORKED)]
+    return list(dict.fromkeys([*(disk for disk in disks if free_mb(disk) >= ROOMY_MB), *found]))
+
+
+def file_system(path: Path) -> str:
+    try:
+        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
+    except OSError:
+        return ""
+    real = Path(os.path.realpath(path))
+    above = {Path(point): kind for point, kind in mounts if real.is_relative_to(point)}
+    return above[max(above, key=lambda point: len(point.parts))] if above else ""
 
 
 class Scratch:
@@ -67,6 +89,14 @@ class Scratch:
             except FileNotFoundError:
                 if not tries_left:
                     raise
+
+    def exists(self) -> bool:
+        return (self.path / EVENTS).exists()
+
+    def leave_note(self, name: str, text: str = "") -> None:
+        """For the agent. On a full disk the file stays empty, which says enough."""
+        with contextlib.suppress(OSError):
+            (self.path / name).write_text(text)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

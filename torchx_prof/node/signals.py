@@ -37,6 +37,10 @@ def name(number: int) -> str:
         return f"signal {number}"
 
 
+def ending(returncode: int) -> str:
+    return f"was killed by {name(-returncode)}" if returncode < 0 else f"exited with code {returncode}"
+
+
 def meaning(number: int, warned_of_time: bool) -> str:
     if number == signal.SIGINT:
         return "the job was interrupted (SIGINT)"

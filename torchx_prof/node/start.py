@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ class Start(NamedTuple):
     port: int
     log_dir: str | None = None
     splits_gpus: bool = False  # local_cwd's auto_set_cuda_visible_devices
+    run_key: str = ""
 
     def to_text(self) -> str:
         return json.dumps(self._asdict())
@@ -37,7 +39,8 @@ def manifest_of(plan: JobPlan) -> dict[str, Any]:
 
 def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: str) -> RunDir:
     """The job has waited its turn, so a folder that was taken meanwhile gives way to one beside it."""
-    for run in (RunDir(out), RunDir(f"{out}-{job_id}")):
+    beside = (f"{out}-{job_id}-{number}" for number in itertools.count(2))
+    for run in map(RunDir, itertools.chain([out, f"{out}-{job_id}"], beside)):
         try:
             if claim.claim(run, manifest):
                 say(f"run folder: {run.path}")

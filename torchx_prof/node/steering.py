@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import time
+from typing import NamedTuple
 
 from torchx_prof.node import signals
 from torchx_prof.node.capture import Capture
@@ -19,8 +21,18 @@ _GRACE_S = 30.0
 # torch.profiler can be stopped only from inside, so a blocked program gets most of that time.
 _TORCH_GRACE_S = 20.0
 _CLEAN_UP_S = 300.0
+# A program may handle HUP or INT and train on. One that ends no step this long after is taken to be blocked.
+_SURVIVAL_S = 10.0
+# A program that is not blocked dies of a guarded signal sooner than this.
+_DEATH_S = 2.0
 # A job that is still running by then has been given more time.
 _WARNING_LAPSES_S = 300.0
+
+
+class _Received(NamedTuple):
+    number: int
+    time: float
+    steps_seen: int
 
 
 class Steering:
@@ -35,16 +47,22 @@ class Steering:
         self._guarded: tuple[int, float] | None = None
         self._warned_at: float | None = None
         self._kill_at: float | None = None
+        self._survivable: _Received | None = None
 
     def on_signal(self, number: int, capture: Capture | None) -> None:
         if number == signals.TIME_WARNING:
             self._warned_at = time.monotonic()
             return
-        if self.cause is None and (number in signals.ENDING or (capture and capture.log.guards(number))):
-            failure = self.peer_failure()
-            self.interrupted = True
-            self.cause = failure.cause if failure else signals.meaning(number, self._warned_at is not None)
-        self._pass_on(number, capture)
+        fatal = number == signal.SIGTERM or (capture and capture.log.guards(number))
+        if fatal and self.cause is None:
+            self._blame_signal(number)
+        elif number in signals.ENDING:
+            self._survivable = _Received(number, time.monotonic(), capture.log.steps_seen if capture else 0)
+        self._prepare_for(number, capture)
+
+    def pass_on(self, number: int) -> None:
+        group = number == signal.SIGINT or (self._task.signals_group and number in signals.ENDING)
+        self._program.pass_on(number, group)
 
     def tick(self, capture: Capture | None) -> None:
         if self._program.returncode is not None:
@@ -55,6 +73,8 @@ class Steering:
             self._terminate(f"{capture.log.fault} (strict is on)", capture, code=1)
         if self._warned_at is not None:
             self._heed_time_warning(time.monotonic() - self._warned_at, capture)
+        if self._survivable:
+            self._watch_survival(self._survivable, capture)
         if capture and self._guarded:
             self._kill_if_only_guarded(*self._guarded, capture)
         if self._kill_at and time.monotonic() > self._kill_at:
@@ -63,28 +83,52 @@ class Steering:
             self._end_when_all_have_saved(self._early_exit, capture)
 
     def peer_failure(self) -> outcome.Failure | None:
-        failure = outcome.first_failure(self._task.attempt)
-        return failure if failure and failure.rank != self._task.rank else None
+        with contextlib.suppress(OSError):
+            failure = outcome.first_failure(self._task.attempt.find())
+            return failure if failure and failure.rank != self._task.rank else None
+        return None
+
+    def program_ended(self, returncode: int) -> str:
+        """Settles whether a recent HUP or INT was the cause. If that is unsure, returns words that say so."""
+        if self._survivable is None or self.cause or not returncode:
+            return ""
+        number = self._survivable.number
+        if number == signal.SIGINT or returncode in (-number, 128 + number):
+            self._blame_signal(number)
+            return ""
+        return f", soon after {signals.meaning(number, False)}"
 
     def leave(self) -> None:
         """A rank that ends before its last step must not keep the others waiting."""
         if self._early_exit:
             self._early_exit.arrive()
 
-    def _pass_on(self, number: int, capture: Capture | None) -> None:
+    def _blame_signal(self, number: int) -> None:
+        failure = self.peer_failure()
+        self.interrupted = True
+        self.cause = failure.cause if failure else signals.meaning(number, self._warned_at is not None)
+
+    def _watch_survival(self, received: _Received, capture: Capture | None) -> None:
+        elapsed_s = time.monotonic() - received.time
+        if elapsed_s > _SURVIVAL_S and capture and capture.log.steps_seen == received.steps_seen:
+            if capture.window_is_open:
+                capture.interrupt(signals.meaning(received.number, False))
+        elif elapsed_s > _GRACE_S:
+            self._survivable = None
+
+    def _prepare_for(self, number: int, capture: Capture | None) -> None:
         if capture and self.cause:
             capture.interrupt(self.cause)
         if capture and capture.log.guards(number):
             self._guarded = self._guarded or (number, time.monotonic())
         if number == signal.SIGTERM and self._task.stops_with_peers:
             self._kill_at = self._kill_at or time.monotonic() + _GRACE_S
-        group = number == signal.SIGINT or (self._task.signals_group and number in signals.ENDING)
-        self._program.pass_on(number, group)
 
     def _terminate(self, cause: str, capture: Capture | None, code: int | None = None) -> None:
         self._record.say(f"ending the program: {cause}")
         self.cause, self.forced_code, self._kill_at = cause, code, time.monotonic() + _GRACE_S
-        self._pass_on(signal.SIGTERM, capture)
+        self._prepare_for(signal.SIGTERM, capture)
+        self.pass_on(signal.SIGTERM)
 
     def _heed_time_warning(self, elapsed_s: float, capture: Capture | None) -> None:
         if elapsed_s > _WARNING_LAPSES_S:
@@ -96,7 +140,9 @@ class Steering:
     def _kill_if_only_guarded(self, number: int, since: float, capture: Capture) -> None:
         """Without the agent's handler, which a blocked program cannot run, the signal would have ended it."""
         stuck = capture.window_is_open and not capture.closing and time.monotonic() - since > _TORCH_GRACE_S
-        if capture.log.guards(number) and (stuck or capture.saved_by_force):
+        leaving = capture.log.exit_began_ns is not None
+        needless = not (capture.needs_program or leaving) and time.monotonic() - since > _DEATH_S
+        if capture.log.guards(number) and (stuck or needless or capture.saved_by_force):
             self.forced_code = 128 + number if self.forced_code is None else self.forced_code
             self.killed_ns = self.killed_ns or time.time_ns()
             self._program.kill()

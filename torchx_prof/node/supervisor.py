@@ -3,23 +3,58 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import select
+import signal
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.node import closing, last_lines, signals, verdict
+from torchx_prof.node import closing, last_lines, log_tail, signals, unrecorded, verdict
 from torchx_prof.node.capture import Capture
+from torchx_prof.node.family import Family
 from torchx_prof.node.gpu_metrics import MetricsRequired
-from torchx_prof.node.processes import Family
+from torchx_prof.node.keeper import PASSED_ON
 from torchx_prof.node.program import Program
-from torchx_prof.node.record import RankRecord
+from torchx_prof.node.record import RankRecord, new_status
 from torchx_prof.node.steering import Steering
 from torchx_prof.node.task import Task
 from torchx_prof.rundir import outcome
+from torchx_prof.terminal import say
+
+
+def supervise(task: Task) -> int:
+    try:
+        supervisor = Supervisor(task)
+    except Exception as error:
+        return _become_program(task, error)
+    return supervisor.run()
+
+
+def _become_program(task: Task, error: Exception) -> int:
+    say(f"rank {task.rank}: training goes on unprofiled: {_fault(error)}")
+    with contextlib.suppress(Exception):
+        status = replace(new_status(task.rank), status="missing", reason=_fault(error), settled=True)
+        task.attempt.find().write_status(status)
+    if task.profile.strict:
+        return 1
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execvpe(task.command[0], task.command, task.env)
+    except OSError as failure:
+        say(f"error: the program could not start ({task.command[0]}: {failure.strerror})")
+        return 127 if isinstance(failure, FileNotFoundError) else 126
+
+
+def _fault(error: Exception) -> str:
+    return f"a fault in the supervisor: {type(error).__name__}: {error}"
 
 
 class Supervisor:
+    """All that is not holding the program runs under `_isolate_profiler_errors`."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._family = Family()
@@ -29,6 +64,7 @@ class Supervisor:
         self._steering = Steering(task, self._program, self._record)
         self._capture: Capture | None = None
         self._lost: str | None = None  # why a rank that should be profiled is not
+        self._pointer_to_log: str | None = None
 
     def run(self) -> int:
         try:
@@ -37,14 +73,21 @@ class Supervisor:
             self._lost = self._steering.cause = str(error)
             self._record.say(f"error: {error}")
             self._program.returncode = 1
-        self._update_status()
+        except Exception as error:
+            if not self._program.started:
+                return _become_program(self._task, error)
+        with self._isolate_profiler_errors():
+            self._update_status()
         while self._program.returncode is None:
             self._wait()
-            self._steering.tick(self._capture)
-        code = self._record_ending()
-        while self._capture and not self._capture.done:
-            self._wait()
-        return self._finish(code)
+            with self._isolate_profiler_errors():
+                self._steering.tick(self._capture)
+        returned, forced = self._program.returncode, self._steering.forced_code
+        code = forced if forced is not None else returned if returned >= 0 else 128 - returned
+        for stage in (self._record_ending, self._save, self._record_result, self._clean_up, self._close):
+            with self._isolate_profiler_errors():
+                stage(code)
+        return code
 
     def _start(self) -> None:
         task = self._task
@@ -68,7 +111,7 @@ class Supervisor:
             self._drop_capture()
             if isinstance(error, MetricsRequired):
                 raise
-            return str(error) if isinstance(error, RunFailed) else f"{type(error).__name__}: {error}"
+            return str(error) if isinstance(error, RunFailed) else _fault(error)
         return None
 
     def _drop_capture(self) -> None:
@@ -77,90 +120,118 @@ class Supervisor:
             capture.close()
 
     @contextlib.contextmanager
-    def _at_the_profiles_expense(self) -> Iterator[None]:
+    def _isolate_profiler_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._lost = f"a fault in the supervisor: {type(error).__name__}: {error}"
-            self._record.warn(f"profiling is off, and training goes on: {self._lost}")
             capture, self._capture = self._capture, None
+            self._lost = self._lost or _fault(error)
             if capture is not None:
-                # Its scratch folder stays: the program still writes there, and it may hold a trace.
-                capture.interrupt(self._lost)
-                capture.release()
+                with contextlib.suppress(Exception):
+                    capture.abandon(self._lost)
+            with contextlib.suppress(Exception):
+                self._record.warn(f"profiling is off, and training goes on: {_fault(error)}")
+                self._update_status()
 
     def _wait(self) -> None:
-        capture, program = self._capture, self._program
+        program = self._program
         hurried = self._steering.cause or program.returncode is not None
-        sources = [self._signals.fd, *(capture.waitable if capture else [])]
-        sources += program.waitable if program.returncode is None else []
+        sources = [self._signals.fd, *(program.waitable if program.returncode is None else [])]
+        with self._isolate_profiler_errors():
+            sources += self._capture.waitable if self._capture else []
         select.select(sources, [], [], 0.05 if hurried else 0.25)
         self._family.reap()
         program.poll()
-        with self._at_the_profiles_expense():
-            stepped = capture and capture.log.steps_seen != self._record.status.steps_seen
-            if capture and (capture.poll() or (stepped and self._record.progress_is_due())):
-                self._update_status()
+        with self._isolate_profiler_errors():
+            self._family.stalls.look(for_importers=bool(self._capture and self._capture.saving))
+            if capture := self._capture:
+                stepped = capture.log.steps_seen != self._record.status.steps_seen
+                if capture.poll() or (stepped and self._record.progress_is_due()):
+                    self._update_status()
         for number in self._signals.received():
-            self._steering.on_signal(number, self._capture)
+            with self._isolate_profiler_errors():
+                self._steering.on_signal(number, self._capture)
+            if number != signals.TIME_WARNING:
+                self._steering.pass_on(number)
 
-    def _record_ending(self) -> int:
+    def _record_ending(self, code: int) -> None:
         steering, status, returned = self._steering, self._record.status, self._program.returncode or 0
-        own_code = returned if returned >= 0 else 128 - returned
-        code = own_code if steering.forced_code is None else steering.forced_code
-        how = f"was killed by {signals.name(-returned)}" if returned < 0 else f"exited with code {returned}"
+        how = signals.ending(returned)
         if self._program.error:
             how = f"could not start ({self._task.command[0]}: {self._program.error})"
             self._record.say(f"error: the program {how}")
         ended_ns = steering.killed_ns or time.time_ns()
-        with self._at_the_profiles_expense():
+        with self._isolate_profiler_errors():
             if capture := self._capture:
                 capture.program_ended(f"the program {how}")
-                ended_ns = capture.log.exit_began_ns or ended_ns
+                # One that a signal ended on its way out did not fail before the peer that brought the signal.
+                if not (steering.cause and returned < 0):
+                    ended_ns = capture.log.exit_began_ns or ended_ns
                 if returned and capture.log.exception:
                     how += f" after an uncaught {capture.log.exception}"
-        if own_code and not code and not steering.cause:
+        how += steering.program_ended(returned)
+        if returned and not code and not steering.cause:
             self._record.warn(f"after its last window, the program {how}")
-        if code:
-            cause = steering.cause or f"rank {status.rank} {how}"
-            failure = outcome.Failure(status.rank, code, ended_ns, cause, steering.interrupted)
-            with self._record.writing():
-                outcome.record_failure(self._task.attempt, failure)
+        if code and not steering.cause and not self._program.error:
+            self._pointer_to_log = log_tail.pointer_to_log()
         status.exit_code, status.ending = code, steering.cause or (f"the program {how}" if code else None)
         status.state = "saving"
+        if code:
+            cause = steering.cause or f"rank {status.rank} {how}"
+            self._record_failure(outcome.Failure(status.rank, code, ended_ns, cause, steering.interrupted))
         self._update_status()
-        return code
 
-    def _finish(self, code: int) -> int:
+    def _record_failure(self, failure: outcome.Failure) -> None:
+        with self._record.writing():
+            outcome.record_failure(self._task.attempt.find(), failure)
+            return
+        if self._task.batch_log is not None:
+            with contextlib.suppress(OSError):
+                unrecorded.write_failure(self._task.batch_log, self._task.attempt.number, failure)
+
+    def _save(self, code: int) -> None:
+        while self._capture and not self._capture.done:
+            self._wait()
+
+    def _record_result(self, code: int) -> None:
         status = self._record.status
+        status.exit_code, status.state = code, "ended"
         if code and not self._steering.cause and (failure := self._steering.peer_failure()):
             status.ending = f"{status.ending}, once {failure.cause}"
-        status.state = "ended"
         self._update_status()
         if self._task.left_out is None and not self._lost and status.status != "complete":
-            self._record.say(f"the profile is {status.status}: {status.reason}")
-        self._steering.leave()
+            # Without the lines that it quotes from this very log.
+            self._record.say(f"the profile is {status.status}: {str(status.reason).splitlines()[0]}")
+
+    def _clean_up(self, code: int) -> None:
         self._program.release()
-        self._drop_capture()
-        self._family.end_strays()
+        try:
+            self._steering.leave()
+            self._drop_capture()
+        finally:
+            self._family.end_strays()
+
+    def _close(self, code: int) -> None:
         if self._task.reports_if_last:
             with self._record.writing():
                 closing.close_if_last(self._task.attempt, self._task.rank, self._task.world_size)
-            last_lines.wait_until_copied(status.logs)
-        return code
+            last_lines.wait_until_copied(self._record.status.logs)
 
     def _update_status(self) -> None:
         status, capture, task = self._record.status, self._capture, self._task
         status.steps_seen = capture.log.steps_seen if capture else status.steps_seen
         if task.left_out is not None:
             status.status, status.reason, status.settled = "not_profiled", task.left_out, True
-        elif self._lost or capture is None:
-            status.status, status.reason = "partial" if status.windows else "missing", self._lost
-            status.settled = True
-        else:
+        elif capture is not None and not self._lost:
             status.windows = capture.windows()
             status.settled = len(status.windows) == task.profile.window_count and not capture.saving
             status.status, status.reason = verdict.judge_rank(
                 status, capture.window_is_open or capture.saving
             )
+            if self._pointer_to_log and not status.steps_seen and status.reason:
+                status.reason += f"; {self._pointer_to_log}"
+        elif not status.settled:
+            status.windows = [window.interrupted(str(self._lost)) for window in status.windows]
+            status.status, status.reason = "partial" if status.windows else "missing", self._lost
+            status.settled = True
         self._record.save()

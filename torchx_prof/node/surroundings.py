@@ -22,6 +22,8 @@ class Place(NamedTuple):
     nodes: int = 1
     # Tells the sruns of one job apart.
     step: str = ""
+    # The same in the ranks that were started together, and no others that run at that time.
+    launch: str = ""
 
 
 def find_place(env: Mapping[str, str]) -> Place:
@@ -35,20 +37,33 @@ def find_place(env: Mapping[str, str]) -> Place:
         return Place("submitit", env["SUBMITIT_LOCAL_JOB_ID"], rank, number("SUBMITIT_LOCAL_NTASKS", 1), rank)
     slurm_job = slurm_job_id(env)
     step = env.get("SLURM_STEP_ID", "") if slurm_job else ""
-    if "RANK" in env and "WORLD_SIZE" in env:
+    if "RANK" in env and "WORLD_SIZE" in env and not _is_sruns_task(env):
         rank, world_size = number("RANK", 0), max(number("WORLD_SIZE", 1), 1)
         local_rank = number("LOCAL_RANK", number("SLURM_LOCALID", rank))
         node = number("GROUP_RANK", number("SLURM_NODEID", 0))
         nodes = number("GROUP_WORLD_SIZE", number("SLURM_STEP_NUM_NODES", world_size))
         job_id = slurm_job or _torchrun_id(env)
-        return Place("torchrun", job_id, rank, world_size, local_rank, node, nodes, step)
+        return Place("torchrun", job_id, rank, world_size, local_rank, node, nodes, step, _torchrun_key(env))
     # The batch script itself has SLURM_PROCID and SLURM_NTASKS too, but no step.
     if slurm_job and "SLURM_STEP_NUM_TASKS" in env:
         ranks = number("SLURM_PROCID", 0), number("SLURM_STEP_NUM_TASKS", 1), number("SLURM_LOCALID", 0)
-        return Place(
-            "srun", slurm_job, *ranks, number("SLURM_NODEID", 0), number("SLURM_STEP_NUM_NODES", 1), step
-        )
+        hosts = number("SLURM_NODEID", 0), number("SLURM_STEP_NUM_NODES", 1)
+        return Place("srun", slurm_job, *ranks, *hosts, step, f"step {step}")
     return Place("nobody", slurm_job or os.urandom(4).hex())
+
+
+def _is_sruns_task(env: Mapping[str, str]) -> bool:
+    """pyxis, and many scripts, give srun's own tasks a RANK too."""
+    if not slurm_job_id(env) or "SLURM_STEP_NUM_TASKS" not in env or env["RANK"] != env.get("SLURM_PROCID"):
+        return False
+    if env.get("SLURM_TASK_PID") == str(os.getpid()) and env["SLURM_STEP_NUM_TASKS"] != "1":
+        return True
+    return "TORCHELASTIC_RUN_ID" not in env and env["WORLD_SIZE"] == env["SLURM_STEP_NUM_TASKS"]
+
+
+def _torchrun_key(env: Mapping[str, str]) -> str:
+    """Nodes may spell the first one's address in different ways, but not its port."""
+    return _torchrun_id(env) if env.get("GROUP_WORLD_SIZE") == "1" else f"port {env.get('MASTER_PORT')}"
 
 
 def slurm_job_id(env: Mapping[str, str]) -> str | None:

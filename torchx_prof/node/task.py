@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from torchx_prof.options.profile import Profile
 from torchx_prof.options.values import spell_numbers
 from torchx_prof.plan.nsys_flags import Flags
-from torchx_prof.rundir.folder import Attempt
+from torchx_prof.rundir.held import HeldAttempt
 
 
 @dataclass(frozen=True)
 class Task:
     run_id: str
-    attempt: Attempt
+    attempt: HeldAttempt
     rank: int
     world_size: int
     profile: Profile
@@ -27,7 +27,7 @@ class Task:
     collects_metrics: bool
     gpu_count: int
     gpus_visible: str | None
-    launcher: bool
+    launcher: bool  # known to start the training processes; the agent finds the others out
     trains: bool = True  # `after=exit` waits for its last step
     speaks_for_job: bool = False  # the lowest profiled rank says what all would say
     # What Slurm and the batch script would do falls to the ranks.
@@ -35,6 +35,7 @@ class Task:
     reports_if_last: bool = False
     # Whoever started the supervisor signals whole process groups, so the program's should get them too.
     signals_group: bool = False
+    batch_log: int | None = None  # a descriptor of the batch script's log
 
 
 def why_left_out(profile: Profile, rank: int) -> str | None:

@@ -17,6 +17,7 @@ class Window:
     open_in: set[int] = field(default_factory=set)
     steps: set[int] = field(default_factory=set)
     cut: str | None = None
+    late: str | None = None  # why its first steps may be lacking
     used_cuda: bool = False
     closing_since: float | None = None
     # Kind, path and pid of the files that wait to be saved.
@@ -31,7 +32,11 @@ class Window:
 class AgentLog:
     def __init__(self) -> None:
         self.windows: dict[int, Window] = {}
+        self.imported = False
         self.loaded = False
+        self.stuck = False
+        # Each process that has opened a window, and the rank that a launcher gave it.
+        self.trainers: dict[int, int | None] = {}
         self.steps_seen = 0
         self.fault: str | None = None
         self.exception: str | None = None
@@ -52,12 +57,23 @@ class AgentLog:
         """Whether only an agent's handler keeps this signal from ending the program."""
         return any(number in numbers for numbers in self._guards.values())
 
+    def lose_contact(self, reason: str) -> None:
+        """No agent can be heard from again."""
+        self._guards.clear()
+        for window in self.windows.values():
+            window.cut = window.cut or (reason if window.open_in else None)
+            window.open_in.clear()
+
     def hear(self, message: dict[str, Any]) -> None:
         event, pid = message["event"], message["pid"]
         if "window" in message:
             self._hear_of_window(event, pid, message)
         elif event == "loaded":
             self.loaded, self.exit_began_ns, self.exception = True, None, None
+        elif event == "imported":
+            self.imported = True
+        elif event == "stuck":
+            self.stuck = True
         elif event == "guard":
             self._guards[pid] = message["signals"]
         elif event == "fault":
@@ -73,6 +89,9 @@ class AgentLog:
         window = self.window(message["window"])
         if event == "opened":
             self.opened(window.index).open_in.add(pid)
+            self.trainers[pid] = message["rank"]
+        elif event == "late":
+            window.late = message["text"]
         elif event == "step":
             self._finished(window, range(message["step"], message["step"] + 1))
         elif event == "closing":

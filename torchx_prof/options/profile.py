@@ -10,6 +10,7 @@ from torchx_prof.errors import BadInput
 from torchx_prof.options import layers
 from torchx_prof.options.table import OPTIONS
 from torchx_prof.options.values import Numbers, spell_numbers
+from torchx_prof.rundir.folder import MOST_RANKS
 
 
 @dataclass(frozen=True, init=False)
@@ -82,6 +83,11 @@ class Profile:
         return self.steps.count(",") + 1
 
     def check_fits(self, nodes: int, world_size: int) -> None:
+        if world_size > MOST_RANKS:
+            raise BadInput(
+                f"a job of {nodes} nodes and {world_size} ranks is past the limit of {MOST_RANKS} ranks. "
+                "Give a smaller shape."
+            )
         for name, what, count in (("ranks", "rank", world_size), ("metrics_nodes", "node", nodes)):
             chosen = getattr(self, name)
             if chosen != "all" and chosen and chosen[-1] >= count:

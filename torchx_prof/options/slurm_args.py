@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from torchx_prof.options import values
 
@@ -11,6 +11,7 @@ _LONG_NAMES = {
     "n": "ntasks",
     "m": "distribution",
     "a": "array",
+    "c": "cpus-per-task",
     "G": "gpus",
     "i": "input",
     "W": "wait",
@@ -64,3 +65,15 @@ def asks_for_gpus(words: list[str]) -> bool:
     return bool(names & {"gpus", "gpus-per-node"}) or (
         "gres" in names and any(word.removeprefix("--gres=").startswith("gpu") for word in words)
     )
+
+
+def asks_for_cpus(words: list[str]) -> bool:
+    return not {"cpus-per-task", "cpus-per-gpu"}.isdisjoint(flag_names(words))
+
+
+def chooses_cpu_binding(sbatch_words: list[str], srun_words: list[str], env: Mapping[str, str]) -> bool:
+    """A hint is a binding too, and srun refuses to have both."""
+    flags = {*flag_names(sbatch_words), *flag_names(_own_words(srun_words))}
+    # Inside a job step, Slurm itself sets SLURM_CPU_BIND, beside SLURM_CPU_BIND_TYPE.
+    variables = ("SLURM_HINT", "SBATCH_HINT", *(() if "SLURM_CPU_BIND_TYPE" in env else ("SLURM_CPU_BIND",)))
+    return bool(flags & {"cpu-bind", "cpu_bind", "hint"}) or any(map(env.get, variables))

@@ -9,10 +9,13 @@ from torchx_prof.errors import BadInput
 from torchx_prof.options.slurm_args import asks_for_gpus, flag_names
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.plan.layout import Layout
+from torchx_prof.rundir.folder import RunDir
 
 Directives = Mapping[str, str | None]
 # URG is ignored by default, so the warning harms no process that does not expect it.
 TIME_WARNING_S = 60
+# The script holds the run folder open here.
+FOLDER_FD = 9
 
 _SCRIPT = """\
 #!/bin/bash
@@ -34,21 +37,29 @@ with_python='
   done
   echo "torchx-prof: found neither $0 nor Python 3.10 or newer on PATH" >&2; exit 127'
 run=(/bin/sh -c "$with_python" {python})
+out={out}
+runtime={runtime}
 
 # Outlive a cancel, to record how the job ended.
 trap 'stopped=1' TERM
 
-start=$(printf %s "$plan" | "${{run[@]}}" node.batch begin) || exit
-"${{run[@]}}" node.batch watch "$start" &
+within() {{ timeout --foreground --signal=KILL "$@"; }}
+begin() {{ printf %s "$plan" | within 120 "${{run[@]}}" "$runtime" node.batch begin; }}
+start=$(begin) || start=$(begin) || exit
+# The run folder may be moved or deleted while the job runs.
+{{ exec 8<"$runtime" {folder_fd}<"$out"; }} 2>/dev/null
+"${{run[@]}}" /dev/fd/8 node.batch watch "$start" &
 watcher=$!
 
 printf %s "$plan" | srun {srun_flags} \\
-  "${{run[@]}}" node.planned "$start"
+  "${{run[@]}}" "$runtime" node.planned "$start"
 code=$?
 
-kill "$watcher" 2>/dev/null
-"${{run[@]}}" node.batch end "$start" "$code"
-code=$?
+disown "$watcher" 2>/dev/null
+kill -KILL "$watcher" 2>/dev/null
+first_code=$(within 900 "${{run[@]}}" /dev/fd/8 node.batch finish "$start" "$code") ||
+  echo "torchx-prof: the process that ends the job failed with $?; run torchx-prof report for the report" >&2
+[[ $first_code =~ ^[0-9]+$ ]] && code=$first_code
 
 if [ "$code" -ne 0 ] && [ -z "$stopped" ] && [ "$TORCHX_MAX_RETRIES" -gt "${{SLURM_RESTART_COUNT:-0}}" ]; then
   scontrol requeue "$SLURM_JOB_ID"
@@ -74,9 +85,14 @@ def allocation(layout: Layout, asks_for_memory: bool) -> dict[str, str | None]:
 
 
 def batch_script(
-    plan: JobPlan, directives: Directives, srun_options: Directives, max_retries: int, python: list[str]
+    plan: JobPlan,
+    directives: Directives,
+    srun_options: Directives,
+    max_retries: int,
+    python: list[str],
+    unbound: bool,
 ) -> str:
-    """`python` is the command that runs a module of ours, given the module's name."""
+    """`python` is the command that runs a module of ours, given our code's path and the module's name."""
     first = next(plan.layout.seats())
     directives = {
         # torchx reads the job's name as a replica's, and follows that one's log.
@@ -91,6 +107,8 @@ def batch_script(
         "--kill-on-bad-exit=1",
         # Anything else kills ranks that are still writing their reports.
         "--wait=0",
+        # With task/affinity srun pins each rank to its own few cores. torchrun's ranks share the node's.
+        *(["--cpu-bind=none"] if unbound else []),
         # srun 22.05 does not inherit this from sbatch.
         '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}',
         *(_flag(name, value) for name, value in srun_options.items()),
@@ -102,6 +120,9 @@ def batch_script(
         max_retries=max_retries,
         plan=shlex.quote(plan.to_text()),
         python=shlex.join(python),
+        out=shlex.quote(plan.out),
+        runtime=shlex.quote(str(RunDir(plan.out).runtime)),
+        folder_fd=FOLDER_FD,
         srun_flags=" ".join(srun_flags),
     )
 

@@ -14,7 +14,7 @@ from torchx import specs
 from torchx_prof.errors import BadInput
 from torchx_prof.options.values import suggestion
 from torchx_prof.plan import commands
-from torchx_prof.plan.rewrite import literal
+from torchx_prof.plan.rewrite import DEFAULT_CPUS_KEY, literal
 from torchx_prof.plan.torchrun import elastic_range
 
 # A CUDA process, its data loader and its nsys. dist.ddp's 2 CPUs and 1024 MB are for a whole node.
@@ -24,7 +24,7 @@ _NAME = r"[A-Za-z_][\w.]*"
 
 
 def parse_shape(j: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(?:(?:([0-9]{1,6}):)?([0-9]{1,6})x)?([0-9]{1,4})", j.strip())
+    match = re.fullmatch(r"(?:(?:([0-9]{1,9}):)?([0-9]{1,9})x)?([0-9]{1,9})", j.strip())
     if not match:
         raise BadInput(f"-j {j!r} is not a job's shape. Write NODESxRANKS, like 2x8.")
     if match[1] and int(match[1]) != int(match[2]):
@@ -86,6 +86,7 @@ def command_app(
     port: object = None,
     image: str = torchx.IMAGE,
     by_torchruns_python: bool = False,
+    default_cpus: bool = False,
 ) -> specs.AppDef:
     """With `by_torchruns_python`, `command` is a script or `-m MODULE`, and its arguments."""
     words = [_text("argument", word) for word in command]
@@ -111,6 +112,7 @@ def command_app(
         num_replicas=whole_number("nodes", nodes, 1),
         max_retries=whole_number("max_retries", max_retries, 0),
         resource=resource,
+        metadata={DEFAULT_CPUS_KEY: True} if default_cpus else {},
     )
     return specs.AppDef(name=name or role, roles=[only_role])
 

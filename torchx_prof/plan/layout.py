@@ -30,6 +30,7 @@ class Group:
     torchrun: str | None = None  # the torchrun whose Python runs the command
     elastic_role: str = "default"
     port: int | None = None
+    default_cpus: bool = False  # nobody has said how many
 
 
 class Seat(NamedTuple):

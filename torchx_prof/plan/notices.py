@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from torchx_prof.options.slurm_args import asks_for_gpus
 from torchx_prof.plan.layout import Layout
 
 _STOCK_CPUS, _STOCK_MEMORY_MB = 2, 1024
@@ -17,6 +18,12 @@ def notices(layout: Layout, directives: Mapping[str, str | None] | None) -> Iter
         yield f"requesting {' '.join(asked)}"
         if len({(group.cpus, group.gpus, group.memory_mb) for group in layout.groups}) > 1:
             yield "the roles share one allocation, so every node gets what the most demanding role asks for"
+        for group in layout.groups:
+            if group.default_cpus and (group.gpus or asks_for_gpus(layout.profile.sbatch_args)):
+                yield (
+                    f"warning: this GPU job takes the default of {group.cpus} CPUs a node, which can starve "
+                    "its data loaders and skew the profile; give --cpu (cpus_per_node) as for the real job"
+                )
     profiled = {seat.group_index for seat in layout.seats() if seat.duty != "unprofiled"}
     if not profiled:
         yield "warning: `ranks` or `roles` is empty, so the job runs unprofiled"

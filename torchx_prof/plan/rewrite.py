@@ -12,11 +12,14 @@ from torchx.specs import AppDef, Role
 
 from torchx_prof.errors import BadInput
 from torchx_prof.options.profile import Profile
-from torchx_prof.options.slurm_args import asks_for_gpus
+from torchx_prof.options.slurm_args import asks_for_cpus, asks_for_gpus
 from torchx_prof.options.values import spell_numbers, suggestion
 from torchx_prof.plan import commands, torchrun
 from torchx_prof.plan.layout import Duty, Group, Layout
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
+
+# In the metadata of a role whose CPUs we chose.
+DEFAULT_CPUS_KEY = "torchx_prof/default_cpus"
 
 
 class _Original(NamedTuple):
@@ -84,6 +87,7 @@ def _read(role: Role, profile: Profile) -> _Original:
         cpus=max(resource.cpu, 0),
         gpus=gpus,
         memory_mb=max(resource.memMB, 0),
+        default_cpus=DEFAULT_CPUS_KEY in role.metadata and not asks_for_cpus(profile.sbatch_args),
         chosen="all" in profile.roles or role.name in profile.roles,
         collects_metrics=profile.gpu_metrics == "on" or (profile.gpu_metrics == "auto" and has_gpus),
     )

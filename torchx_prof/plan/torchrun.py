@@ -106,7 +106,7 @@ def elastic_range(span: str) -> BadInput:
 def _ranks_per_node(value: str, gpus: int) -> int:
     if value in ("gpu", "auto") and gpus > 0:
         return gpus
-    if not re.fullmatch(r"[0-9]{1,4}", value) or not int(value):
+    if not re.fullmatch(r"[0-9]{1,9}", value) or not int(value):
         raise BadInput(
             f"torchrun's --nproc_per_node {value} gives no count before the job starts. Give a number."
         )

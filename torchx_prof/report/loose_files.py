@@ -21,7 +21,9 @@ _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})(?!\d)", re
 
 def load_files(paths: list[Path], reader: Reader) -> Loaded:
     files = {
-        file.resolve(): file for path in paths for file in (_traces_in(path) if path.is_dir() else [path])
+        os.path.realpath(file): file
+        for path in paths
+        for file in (_traces_in(path) if path.is_dir() else [path])
     }
     readings = reader.read([(file, None) for file in files.values()])
     loaded = Loaded(paths[0].resolve().name if len(paths) == 1 else plural(len(files), "file"), [])

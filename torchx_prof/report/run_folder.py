@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,7 @@ def load_run(run: RunDir, attempt: int | None, reader: Reader) -> Loaded:
     for part in parts:
         parts_of[part.task].append(part)
     tasks = [_ranks_of_task(run, status, parts_of[status.rank], loaded) for status in statuses]
-    _number_launched_ranks(tasks)
+    _number_launched_ranks(tasks, statuses)
     loaded.ranks = sorted((rank for ranks in tasks for rank in ranks), key=lambda rank: rank.rank or 0)
     loaded.tensor_files = [run.path / path for part in parts for path in part.status.paths("tensors")]
     return loaded
@@ -136,18 +137,32 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
     return ranks
 
 
-def _number_launched_ranks(tasks: list[list[Rank]]) -> None:
-    """Under a launcher the folder counts tasks. Use the ranks that traces state, or torchrun's order."""
+def _number_launched_ranks(tasks: list[list[Rank]], statuses: list[RankStatus]) -> None:
+    """Under a launcher the folder counts tasks, and a rendezvous may have put the nodes in any order."""
     per_task = max((len(ranks) for ranks in tasks), default=1)
-    if per_task == 1:
+    everyone: list[tuple[Rank, int | None]] = []
+    for ranks, status in zip(tasks, statuses, strict=True):
+        stated = [(rank, _stated_rank(rank, status, per_task > 1)) for rank in ranks]
+        for local, (rank, number) in enumerate(sorted(stated, key=lambda pair: pair[1] or 0)):
+            rank.rank = status.rank * per_task + local
+            everyone.append((rank, number))
+    numbers = [number for _, number in everyone if number is not None]
+    taken = set(numbers)
+    # Launchers that are worlds of their own state the same ranks. The tasks' order then stands.
+    if len(taken) < len(numbers):
         return
-    everyone = [rank for ranks in tasks for rank in ranks]
-    for ranks in tasks:
-        for local, rank in enumerate(ranks):
-            rank.rank = (rank.rank or 0) * per_task + local
-    stated = [
-        r.windows[0].rank if r.windows and r.windows[0].source == "kineto" else r.rank for r in everyone
-    ]
-    if None not in stated and len(set(stated)) == len(stated):
-        for rank, number in zip(everyone, stated, strict=True):
-            rank.rank = number
+    displaced = [rank for rank, number in everyone if number is None and rank.rank in taken]
+    used = taken | {rank.rank for rank, number in everyone if number is None}
+    for rank, free in zip(displaced, (n for n in itertools.count() if n not in used), strict=False):
+        rank.rank = free
+    for rank, number in everyone:
+        rank.rank = rank.rank if number is None else number
+
+
+def _stated_rank(rank: Rank, status: RankStatus, launched: bool) -> int | None:
+    if not rank.windows:
+        return None
+    window = rank.windows[0]
+    return status.launched_ranks.get(
+        str(window.pid), window.rank if launched and window.source == "kineto" else None
+    )

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# What reading a missing or damaged JSON file can raise.
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, RecursionError)
+
 
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
@@ -58,6 +61,6 @@ def read_json(path: Path) -> dict[str, Any] | None:
     """None where there is no such object, yet or at all."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except UNREADABLE:
         return None
     return value if isinstance(value, dict) else None

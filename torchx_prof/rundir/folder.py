@@ -7,13 +7,24 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchx_prof.errors import BadInput
-from torchx_prof.rundir.atomic import create_json, write_json
+from torchx_prof.rundir.atomic import UNREADABLE, create_json, write_json
 from torchx_prof.rundir.status import FileKind, RankStatus
+from torchx_prof.rundir.typed import from_json
 
 FORMAT = 1
+MOST_RANKS = 65_536
+
+
+class _Version(NamedTuple):
+    format: int
+
+
+class _Manifest(NamedTuple):
+    id: str
+    world_size: int
 
 
 class RunDir:
@@ -26,22 +37,31 @@ class RunDir:
         self.calls = self.path / "submitit"
 
     def holds_run(self) -> bool:
-        return os.path.isfile(self.manifest_path)
+        return os.path.lexists(self.manifest_path)
+
+    def holds_remains(self) -> bool:
+        """Whether a run that has lost its run.json has left files, which a new run would mix with."""
+        return os.path.lexists(self.path / "attempt-0") and not self.holds_run()
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
         """`run.json`: format, id, name, world_size, options and versions."""
         try:
             manifest = json.loads(self.manifest_path.read_bytes())
-            version, _, _ = int(manifest["format"]), int(manifest["world_size"]), manifest["id"]
+            version = from_json(_Version, manifest).format
+            if (
+                version <= FORMAT
+                and not 0 < (size := from_json(_Manifest, manifest).world_size) <= MOST_RANKS
+            ):
+                raise ValueError(f"`world_size` cannot be {size}")
         except (FileNotFoundError, NotADirectoryError):
             raise BadInput(
                 f"{self.path} is not a run folder: it has no run.json. "
                 "Give the folder that was printed when the job was submitted."
             ) from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except UNREADABLE as error:
             raise BadInput(
-                f"{self.manifest_path} cannot be read ({error!r}). "
+                f"{self.manifest_path} cannot be read ({error}). "
                 "Restore it, or give the trace files themselves to `torchx-prof report`."
             ) from None
         if version > FORMAT:
@@ -49,7 +69,7 @@ class RunDir:
         return dict(manifest)
 
     def attempts(self) -> list[int]:
-        found = (re.fullmatch(r"attempt-(\d+)", name) for name in os.listdir(self.path))
+        found = (re.fullmatch(r"attempt-([0-9]+)", name) for name in os.listdir(self.path))
         return sorted(int(match[1]) for match in found if match)
 
     def attempt(self, number: int | None = None) -> Attempt:
@@ -82,11 +102,14 @@ class Attempt:
 
     def status(self, rank: int) -> RankStatus:
         try:
-            return RankStatus.from_json(json.loads(self._status_path(rank).read_bytes()))
+            status = RankStatus.from_json(json.loads(self._status_path(rank).read_bytes()))
+            if status.rank != rank:
+                raise ValueError(f"it is that of rank {status.rank}")
+            return status
         except FileNotFoundError:
             return RankStatus(rank, reason="the rank has not started")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            reason = f"its status file cannot be read ({error!r})"
+        except UNREADABLE as error:
+            reason = f"its status file cannot be read ({error})"
             return RankStatus(rank, state="ended", status="unreadable", reason=reason)
 
     def statuses(self) -> list[RankStatus]:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from torchx_prof.rundir.atomic import create_json, read_json, write_json
 from torchx_prof.rundir.folder import Attempt
+from torchx_prof.rundir.typed import from_json
+
+_Record = TypeVar("_Record")
 
 
 class Failure(NamedTuple):
@@ -17,9 +21,12 @@ class Failure(NamedTuple):
     interrupted: bool  # by a signal from outside
 
 
+class _End(NamedTuple):
+    exit_code: int
+
+
 def first_failure(attempt: Attempt) -> Failure | None:
-    found = read_json(attempt.path / "failure.json")
-    return (found and Failure(*(found[name] for name in Failure._fields))) or None
+    return _read(attempt, "failure.json", Failure)
 
 
 def record_failure(attempt: Attempt, failure: Failure) -> None:
@@ -37,7 +44,21 @@ def record_end(attempt: Attempt, exit_code: int) -> None:
 
 def final_exit_code(attempt: Attempt) -> int | None:
     """None until all of the attempt's files are whole."""
-    return (read_json(attempt.path / "end.json") or {}).get("exit_code")
+    end = _read(attempt, "end.json", _End)
+    return None if end is None else end.exit_code
+
+
+def damaged_files(attempt: Attempt) -> list[Path]:
+    kinds: dict[str, type] = {"failure.json": Failure, "end.json": _End}
+    present = [name for name in kinds if os.path.lexists(attempt.path / name)]
+    return [attempt.path / name for name in present if _read(attempt, name, kinds[name]) is None]
+
+
+def _read(attempt: Attempt, name: str, kind: type[_Record]) -> _Record | None:
+    try:
+        return from_json(kind, read_json(attempt.path / name))
+    except TypeError:
+        return None
 
 
 class Barrier:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-Status = Literal["complete", "partial", "empty", "missing", "unreadable", "not_profiled"]
+from torchx_prof.rundir import typed
+
+Status = Literal["complete", "partial", "empty", "missing", "unreadable", "not_profiled", "pending"]
 State = Literal["waiting", "running", "saving", "ended"]
 # `sqlite` stands in for `summary` where the node lacks the analysis packages.
 FileKind = Literal["trace", "summary", "sqlite", "qdstrm", "nvml", "tensors", "memory"]
@@ -31,11 +33,17 @@ class WindowStatus:
         """One file of a kind, or one per process where a launcher started several."""
         return [file.path for file in self.files if file.kind == kind]
 
+    def interrupted(self, reason: str) -> WindowStatus:
+        """This status, for a window that nobody will go on saving."""
+        if self.status != "pending":
+            return self
+        if self.paths("trace"):
+            return replace(self, status="partial", reason=f"its events were not counted: {reason}")
+        return replace(self, status="missing", reason=reason)
+
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> WindowStatus:
-        window = cls(**_known(cls, data))
-        window.files = [RunFile(**_known(RunFile, file)) for file in data["files"]]
-        return window
+        return typed.from_json(cls, data)
 
 
 @dataclass
@@ -43,7 +51,7 @@ class RankStatus:
     rank: int
     host: str | None = None
     state: State = "waiting"
-    # Until the rank has ended, this judges the windows saved so far.
+    # Until the rank has ended, this judges the windows saved so far, and is `pending` before the first.
     status: Status = "missing"
     reason: str | None = None
     exit_code: int | None = None
@@ -60,6 +68,8 @@ class RankStatus:
     # The files behind the rank's standard output and error, and its supervisor as `pid:start time`.
     logs: dict[str, str] = field(default_factory=dict)
     process: str | None = None
+    # Where the command started the training processes: the rank that it gave each, by process id.
+    launched_ranks: dict[str, int] = field(default_factory=dict)
 
     def abandoned(self, cause: str | None) -> RankStatus:
         """This status, for a rank whose job is over though it never said so."""
@@ -67,19 +77,19 @@ class RankStatus:
         ending = f"{silence}, or could not write to the run folder" + (f" ({cause})" if cause else "")
         if self.settled:
             return replace(self, state="ended", ending=self.ending or ending)
-        status: Status = "partial" if self.status == "complete" else self.status
-        return replace(self, state="ended", ending=self.ending or ending, status=status, reason=ending)
+        windows = [window.interrupted(ending) for window in self.windows]
+        status: Status = "missing" if self.status == "pending" else self.status
+        status = "partial" if any(window.status in ("complete", "partial") for window in windows) else status
+        return replace(
+            self, state="ended", ending=self.ending or ending, status=status, reason=ending, windows=windows
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> RankStatus:
-        status = cls(**_known(cls, data))
-        status.windows = [WindowStatus.from_json(window) for window in data["windows"]]
+        status = typed.from_json(cls, data)
+        if "windows" not in data:
+            raise TypeError("it has no `windows`")
         return status
-
-
-def _known(kind: type, data: dict[str, Any]) -> dict[str, Any]:
-    """Later releases may add keys within a format version."""
-    return {f.name: data[f.name] for f in fields(kind) if f.name in data}
