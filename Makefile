@@ -4,13 +4,20 @@ DEBS := slurmctld slurmd slurm-client munge iproute2 procps slurmdbd mariadb-ser
 	chromium gcc libc6-dev
 REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo test lint tools
+.PHONY: demo test test-gpu wheels lint tools
 
 demo: .venv/demo.stamp
 	@scripts/demo.sh
 
 test: lint tools
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses=3 $(PYTEST_ARGS)
+
+# With the Python that PYTHON names, and its own torch. WHEELS is a folder that `make wheels` has filled.
+test-gpu:
+	@PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' scripts/test-gpu.sh $(GPU_ARGS)
+
+wheels:
+	$(PYTHON) -m pip wheel --quiet --wheel-dir '$(or $(WHEELS),.tools/wheels)' . nvtx
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

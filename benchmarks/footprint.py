@@ -98,6 +98,8 @@ def main() -> None:
     for base in ("program under nsys by hand", "the same through `env`"):
         added = [seconds - each[base][0] for seconds, each in zip(ours, rounds, strict=True)]
         print(f"| profiled rank, less the probe and {base} | {quartiles(added)} | |")
+    # So that torchx asks no Slurm about its partitions.
+    os.environ["PATH"] = ""
     for shape in ("2x8", "1024x8"):
         seconds = [timed(lambda j=shape: dry_run("slurm", script="a.py", j=j, gpu="8"))[0] for _ in range(3)]
         print(f"| planning {shape} | {quartiles(seconds)} | |")

@@ -27,11 +27,10 @@ COMPARISONS = [
     ("torchx_prof", "by hand"),
 ]
 STEP_TIMES = ("before", "inside", "after")
-WAITS = ("start-up", "opening", "closing")
+WAITS = ("start-up", "opening", "closing", "longest after")
 
 
-def command(variant: str, kind: str, nsys: str, folder: Path) -> list[str]:
-    count = PHASE_STEPS[kind]
+def command(variant: str, kind: str, count: int, nsys: str, folder: Path) -> list[str]:
     window = f"{count}:{2 * count}"
     job = [sys.executable, str(Path(__file__).with_name("overhead_job.py")), kind, str(3 * count)]
     if variant.startswith("bare"):
@@ -45,9 +44,9 @@ def command(variant: str, kind: str, nsys: str, folder: Path) -> list[str]:
     return [sys.executable, "-m", "torchx_prof", "exec", *options, ranks, "--", *job, ""]
 
 
-def measure(variant: str, kind: str, nsys: str) -> dict[str, float]:
+def measure(variant: str, kind: str, count: int, nsys: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        words = command(variant, kind, nsys, folder := Path(name))
+        words = command(variant, kind, count, nsys, folder := Path(name))
         launched = time.time()
         output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
         if variant == "by hand" and not (folder / "report.nsys-rep").exists():
@@ -56,7 +55,7 @@ def measure(variant: str, kind: str, nsys: str) -> dict[str, float]:
             sys.exit(f"torchx_prof recorded nothing: {status.reason}")
     ends = json.loads(output[output.index('{"started"') :].splitlines()[0])["ends"]
     steps = [later - earlier for earlier, later in itertools.pairwise(ends)]
-    first, stop = PHASE_STEPS[kind], 2 * PHASE_STEPS[kind]
+    first, stop = count, 2 * count
     return {
         "before": undisturbed(steps[5 : first - 1]),
         "inside": undisturbed(steps[first + 1 : stop - 1]),
@@ -65,6 +64,8 @@ def measure(variant: str, kind: str, nsys: str) -> dict[str, float]:
         # The two steps around each edge, wherever in them the stall falls.
         "opening": sum(steps[first - 1 : first + 1]),
         "closing": sum(steps[stop - 1 : stop + 1]),
+        # nsys stops while training goes on, so a stall could fall in any later step.
+        "longest after": max(steps[stop - 1 :]),
     }
 
 
@@ -81,20 +82,23 @@ def spread(ratios: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
-    rounds = max(parser.parse_args().rounds, 2)
+    parser.add_argument("--quick", action="store_true", help="2 rounds of short jobs, against nsys by hand")
+    args = parser.parse_args()
+    rounds, comparisons = (2, COMPARISONS[-1:]) if args.quick else (max(args.rounds, 2), COMPARISONS)
     nsys = find_nsys() or sys.exit("nsys was not found; run scripts/get-nsys.sh")
-    variants = list(dict.fromkeys(itertools.chain(*COMPARISONS)))
+    variants = list(dict.fromkeys(itertools.chain(*comparisons)))
     columns = (*STEP_TIMES, *WAITS)
-    for kind in ("launch-bound", "compute-bound"):
+    for kind, steps in PHASE_STEPS.items():
+        count = steps // 4 if args.quick else steps
         runs: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
         for number in range(rounds):
             for variant in random.Random(number).sample(variants, len(variants)):
-                runs[variant].append(measure(variant, kind, nsys))
+                runs[variant].append(measure(variant, kind, count, nsys))
         print(f"\n| {kind} | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
-        for variant in ("bare", "by hand", "torchx_prof"):
+        for variant in filter(runs.__contains__, ("bare", "by hand", "torchx_prof")):
             medians = (statistics.median(run[column] for run in runs[variant]) for column in columns)
             print(f"| {variant}, ms | {' | '.join(f'{median * 1000:.2f}' for median in medians)} |")
-        for variant, base in COMPARISONS:
+        for variant, base in comparisons:
             pairs = list(zip(runs[variant], runs[base], strict=True))
             cells = (spread([ours[column] / theirs[column] for ours, theirs in pairs]) for column in columns)
             print(f"| {variant} / {base} | {' | '.join(cells)} |", flush=True)
