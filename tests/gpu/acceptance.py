@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -148,6 +149,8 @@ def main():
     parser.add_argument("--no-cuda", action="store_true", help="count ranges on the CPU in place of kernels")
     parser.add_argument("--out", default="prof-runs", help="where a folder with the runs is made")
     args = parser.parse_args()
+    # Its warning that the ranks share a GPU is the point here.
+    logging.getLogger("torchx").setLevel(logging.ERROR)
     os.makedirs(args.out, exist_ok=True)
     machine = Machine(Path(tempfile.mkdtemp(prefix="test-gpu-", dir=args.out)).absolute(), not args.no_cuda)
     print(f"the runs are kept in {machine.folder}")
