@@ -8,7 +8,7 @@ import torchx
 from torchx import specs
 
 from torchx_prof import errors
-from torchx_prof.launch import component_options, hook
+from torchx_prof.launch import component_options, hook, scripts
 from torchx_prof.options import profile
 from torchx_prof.plan import command_app
 
@@ -18,7 +18,7 @@ def component(
     *script_args: str,
     script: Optional[str] = None,
     m: Optional[str] = None,
-    j: str = "1x2",
+    j: Optional[str] = None,
     h: Optional[str] = None,
     cpu: Optional[str] = None,
     gpu: Optional[str] = None,
@@ -37,7 +37,7 @@ def component(
         script_args: the script's arguments or, with neither script nor m, the command
         script: the Python script to run on every rank
         m: the Python module to run on every rank
-        j: NODESxRANKS, the number of nodes and of ranks on each
+        j: NODESxRANKS, the number of nodes and of ranks on each [1x2; 1x1 for a launch script]
         h: a named resource, which wins over cpu, gpu and memMB
         cpu: CPUs per node [2 per rank]
         gpu: GPUs per node [0]
@@ -53,11 +53,13 @@ def component(
         if script is not None and m is not None:
             raise errors.BadInput(f"--script {script!r} and -m {m!r} each name a program. Give one of them.")
         program = [script] if script is not None else ["-m", m] if m is not None else []
-        nodes, ranks_per_node = command_app.parse_shape(j)
+        words = [*program, *component_options.all_words(script_args, args)]
+        usual_shape = "1x1" if not program and any(scripts.launcher_scripts(words)) else "1x2"
+        nodes, ranks_per_node = command_app.parse_shape(usual_shape if j is None else j)
         experiment, _, run = name.partition("/") if "/" in name else ("", "", name)
         variables = {"TORCHX_TRACKING_EXPERIMENT_NAME": experiment or "default-experiment"}
         app = command_app.command_app(
-            [*program, *component_options.all_words(script_args, args)],
+            words,
             by_torchruns_python=bool(program),
             nodes=nodes,
             ranks_per_node=ranks_per_node,

@@ -39,7 +39,8 @@ def environment_to_activate(as_a_user):
     ],
 )
 def test_every_rank_has_exactly_the_steps_asked_for(cluster, launcher, nodes, backend):
-    options = ["-j", f"{nodes}x1", "--steps=3:6,9:11", "--out=run", "--backend", backend]
+    shape = ["-j", "2x1"] if nodes == 2 else []
+    options = [*shape, "--steps=3:6,9:11", "--out=run", "--backend", backend]
     torchx("run", "-s", "slurm", "prof.component", *options, "--", "bash", SCRIPTS / f"{launcher}.sh", TRAIN)
     assert [rank.status for rank in succeeded("run").ranks] == ["complete"] * nodes
     assert captured("run") == on_each(nodes, [3, 3, 4, 4, 5, 5])

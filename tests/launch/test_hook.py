@@ -250,3 +250,9 @@ def test_a_shape_past_the_limit_is_refused(shape):
         request_for(j="{}x{}".format(*shape))
     with pytest.raises(BadInput, match="limit of 65536 ranks"):
         submit(["true"], nodes=shape[0], ranks_per_node=shape[1])
+
+
+@pytest.mark.parametrize(("line", "tasks"), [("torchrun --nproc-per-node 8 a.py", 1), ("python a.py", 2)])
+def test_without_a_shape_a_launcher_script_runs_once(tmp_path, line, tasks):
+    (tmp_path / "launch.sh").write_text(line)
+    assert f"--ntasks-per-node={tasks}" in directives(request_for(script=None, args="bash launch.sh", j=None))

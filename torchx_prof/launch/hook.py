@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import os
@@ -15,7 +14,7 @@ from torchx.specs.finder import ComponentValidationException
 
 from torchx_prof import __version__
 from torchx_prof.errors import BadInput
-from torchx_prof.launch import requests, torchx_errors
+from torchx_prof.launch import requests, scripts, torchx_errors
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.options.profile import Profile, checked_profile
 from torchx_prof.plan import commands
@@ -119,20 +118,15 @@ def _pack(scheduler: str, dryrun_info: Any, layout: Layout, roles: list[Role]) -
 
 def _warn_of_missing_scripts(roles: list[Role], working_dir: str) -> None:
     """No refusal: a container or a node's own disk may have them."""
-    scripts = dict.fromkeys(commands.python_script([role.entrypoint, *role.args]) for role in roles)
-    for script in filter(None, scripts):
+    named = dict.fromkeys(commands.python_script([role.entrypoint, *role.args]) for role in roles)
+    for script in filter(None, named):
         if not os.path.exists(script) and not os.path.exists(os.path.join(working_dir, script)):
             say(f"warning: there is no {script!r} here; unless the nodes have it, cancel and mend the path")
 
 
 def _warn_of_repeated_launchers(roles: list[Role], nodes: int) -> None:
-    """Only a hint: the nodes tell a launcher by what it does, but by then the job has waited its turn."""
-    scripts = dict.fromkeys(word for role in roles for word in (role.entrypoint, *role.args))
-    for script in (word for word in scripts if word.endswith(".sh") and os.path.isfile(word)):
-        with contextlib.suppress(OSError), open(script, errors="replace") as file:
-            lines = [line for line in file.readlines(2**16) if not line.lstrip().startswith("#")]
-            if commands.runs_launcher(["sh", "-c", "".join(lines)]):
-                say(
-                    f"warning: {script!r} seems to start ranks of its own, and runs once for every rank of "
-                    f"a node; if so, cancel and give the shape {nodes}x1"
-                )
+    for script in scripts.launcher_scripts(word for role in roles for word in (role.entrypoint, *role.args)):
+        say(
+            f"warning: {script!r} seems to start ranks of its own, and runs once for every rank of a node; "
+            f"if so, cancel and give the shape {nodes}x1"
+        )
