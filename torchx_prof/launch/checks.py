@@ -46,14 +46,13 @@ def run_checks(profile: Profile) -> Iterator[Check]:
         yield (program := _nsys(profile))
         if program.result == "failed":
             return
-    on_gpu = bool(nvml.addresses)
     try:
-        status, kernels = _trial(profile, on_gpu)
+        status, kernels = _trial(profile, on_gpu=bool(nvml.addresses))
     except RunFailed as error:
         yield Check("window", "failed", str(error), "run the same command again to see whether it lasts")
         return
     yield _window(status)
-    if on_gpu:
+    if kernels is not None:
         yield kernels
     if profile.backend == "nsys" and profile.gpu_metrics != "off":
         yield _counters(status, required=profile.gpu_metrics == "on")
@@ -128,7 +127,7 @@ def _nsys(profile: Profile) -> Check:
     return Check("nsys", "ok", f"{version}, at {nsys}")
 
 
-def _trial(profile: Profile, on_gpu: bool) -> tuple[RankStatus, Check]:
+def _trial(profile: Profile, on_gpu: bool) -> tuple[RankStatus, Check | None]:
     """Profile a few steps of a tiny program, just as a job would be."""
     with tempfile.TemporaryDirectory() as folder:
         trial = profile.replace(steps="1:4", ranks="all", metrics_nodes="all", out=folder, strict=False)
@@ -142,17 +141,20 @@ def _trial(profile: Profile, on_gpu: bool) -> tuple[RankStatus, Check]:
             )
         except subprocess.TimeoutExpired:
             raise RunFailed(f"a trial of three steps did not end within {_TRIAL_TIMEOUT_S} s") from None
-        return RunDir(folder).attempt(0).status(0), _kernels(folder, trial, done.stdout.strip())
+        kernels = _kernels(folder, trial, done.stdout.strip()) if on_gpu else None
+        return RunDir(folder).attempt(0).status(0), kernels
 
 
 def _kernels(folder: str, trial: Profile, why_not_launched: str) -> Check:
-    from torchx_prof.report.load import load_report
-
     if why_not_launched:
         fix = "run this where the job runs, with its GPUs and its container"
         return Check("kernels", "warning", f"the trial could not launch a kernel: {why_not_launched}", fix)
     if not traces_cuda(nsys_flags(trial, metrics=False)) and trial.backend == "nsys":
         return Check("kernels", "warning", "`trace` leaves CUDA out", "add cuda to `trace`")
+    try:
+        from torchx_prof.report.load import load_report
+    except ImportError as error:
+        return Check("kernels", "warning", f"counting them needs {error.name}", f"install {error.name} here")
     ranks = load_report(folder).job.ranks if RunDir(folder).holds_run() else []
     count = sum(d.totals.kernel_count for rank in ranks for window in rank.windows for d in window.devices)
     text = f"a trial profile holds {count} of 3 kernels"
