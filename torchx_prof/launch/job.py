@@ -80,15 +80,19 @@ class Job:
     @property
     def _record(self) -> _Record:
         """The last one seen, if the folder is gone: the job can still be cancelled."""
-        if run_key(self._run) == self._key:
+        if self._folder_is_ours:
             try:
                 self._last_record = typed.from_json(_Record, read_json(self._run.job_path) or {})
             except TypeError as error:
                 raise BadInput(f"{self._run.job_path} cannot be read ({error}). Restore it.") from None
         return self._last_record
 
+    @property
+    def _folder_is_ours(self) -> bool:
+        return run_key(self._run) == self._key
+
     def _check_folder(self) -> None:
-        if run_key(self._run) != self._key:
+        if not self._folder_is_ours:
             raise RunFailed(
                 f"the run of job {self.id} is no longer in {self.run_dir}. If it was moved, open it there."
             )
@@ -189,7 +193,7 @@ class Job:
 
     def cancel(self) -> None:
         """Ask the job to end. What was captured is saved, and `wait()` returns when it is."""
-        record, here = self._record, run_key(self._run) == self._key
+        record, here = self._record, self._folder_is_ours
         if record.scheduler != "slurm":
             if not record.host:
                 self._check_folder()
