@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torchx_prof
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 
 ROUNDS = 200
 

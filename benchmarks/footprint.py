@@ -17,9 +17,9 @@ from torchx.runner import get_runner
 
 import torchx_prof
 from torchx_prof import Profile, components
-from torchx_prof.node import processes
-from torchx_prof.node.nsys_fit import fit, known_flags
-from torchx_prof.node.nsys_program import ask, find_nsys
+from torchx_prof.host import processes
+from torchx_prof.nsys.fit import fit, known_flags
+from torchx_prof.nsys.program import ask, find_nsys
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
 
 ROUNDS = 15

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from torchx_prof import Profile
-from torchx_prof.node.nsys_fit import fit, known_flags
-from torchx_prof.node.nsys_program import find_nsys
+from torchx_prof.nsys.fit import fit, known_flags
+from torchx_prof.nsys.program import find_nsys
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
 from torchx_prof.rundir.folder import RunDir
 

@@ -54,7 +54,7 @@ def repeat_export(export: Path, out: Path, copies: int) -> None:
 
 def make_run(recordings: Path, out: Path, ranks: int, straggler: int) -> None:
     """One rank gets the summary of the recording's late rank, and all others that of its punctual one."""
-    from torchx_prof.report.reduce import write_summary
+    from torchx_prof.workers.reduce import write_summary
 
     run = RunDir(out)
     write_json(

@@ -12,7 +12,7 @@ from pathlib import Path
 from report_inputs import make_run, repeat_export, repeat_kineto
 from report_measure import REPORT, SHARED, Usage, check, side_by_side
 
-from torchx_prof.node.nsys_program import export_sqlite, find_nsys
+from torchx_prof.nsys.program import export_sqlite, find_nsys
 
 # "About ten times" leaves this much for sorting, and for caches that the larger input outgrows.
 TENFOLD = 11.5

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from report_measure import REPORT, SHARED, check, side_by_side
 
-from torchx_prof.node.nsys_program import export_sqlite, find_nsys
+from torchx_prof.nsys.program import export_sqlite, find_nsys
 
 HTA = """
 import sys

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.needs import ROOT
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 from torchx_prof.rundir.tensor_stats import merge_files
 
 DEADLINE_S = 240

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 from torchx_prof.agent.channel import Channel
 
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.agent.harness import exactly, program
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 
 # Steps 2 and 3 of the window finish; the program then waits in step 4.
 PAUSE = """

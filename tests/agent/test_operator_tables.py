@@ -8,8 +8,8 @@ import pytest
 
 from tests.agent.harness import program
 from tests.needs import ROOT
-from torchx_prof.agent import operator_tables
-from torchx_prof.agent.operator_tables import add_up, read_events, tables
+from torchx_prof.agent.backends import operator_tables
+from torchx_prof.agent.backends.operator_tables import add_up, read_events, tables
 
 RECORDINGS = ROOT / "tests" / "data" / "recordings"
 

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchx_prof.agent.rounds import Rounds
+from torchx_prof.agent.steps.rounds import Rounds
 
 
 class Optimizer:

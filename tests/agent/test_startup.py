@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.agent.harness import exactly, make_home, program, read_kineto
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 
 
 def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, backend, short_tmpdir):
@@ -69,8 +69,8 @@ import importlib, pkgutil, site, sys
 site.execsitecustomize()
 import torchx_prof.agent as agent
 assert agent.startup.process is not None and ".zip" in agent.__file__
-for module in pkgutil.iter_modules(agent.__path__):
-    importlib.import_module(f"torchx_prof.agent.{module.name}")
+for module in pkgutil.walk_packages(agent.__path__, "torchx_prof.agent."):
+    importlib.import_module(module.name)
 print(sorted({name.split(".")[0] for name in sys.modules} - sys.stdlib_module_names))
 """
     env = {"PYTHONPATH": archive, protocol.CONFIG_VARIABLE: config}
@@ -140,7 +140,7 @@ def test_trace_that_does_not_fit_on_the_disk_is_a_fault_and_is_not_announced(sta
 
 def test_fault_in_a_probe_keeps_the_finished_steps(start, backend):
     source = program("""
-        from torchx_prof.agent.moments import MomentStore
+        from torchx_prof.agent.probes.moments import MomentStore
 
         def out_of_memory(*args):
             raise MemoryError("no room for statistics")

@@ -7,11 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.inputs import MS, Kineto, repeated, report_on, rows
-from torchx_prof.analysis import intervals, nesting
-from torchx_prof.analysis.averages import averages
+from torchx_prof.analysis import intervals
 from torchx_prof.analysis.names import COMM_KERNEL
+from torchx_prof.analysis.rank import nesting
+from torchx_prof.analysis.rank.averages import averages
+from torchx_prof.analysis.rank.summarise import summarise
 from torchx_prof.analysis.steps import Steps, distorted_edges
-from torchx_prof.analysis.summarise import summarise
 from torchx_prof.traces.model import Events, GpuEvents, GpuKind, Trace
 
 # start, length, name, lane

@@ -22,9 +22,9 @@ VICTIMS = {
     "daemon": (r"^\S*nsys --start-agent", "nsys"),
     "nsys": (r"^\S*(nsys|nsys-launcher|nsys-tee|QdstrmImporter) ", "nsys"),
     "keeper": (r"^\S*python.* node\.keeper", "keeper|nsys cannot start"),
-    "saver": (r"^\S*python.* node\.save", "the process that saves window"),
-    "nvml": (r"^\S*python.* node\.nvml", None),
-    "report": (r"^\S*python.* node\.closing", None),
+    "saver": (r"^\S*python.* workers\.save", "the process that saves window"),
+    "nvml": (r"^\S*python.* workers\.nvml_sampler", None),
+    "report": (r"^\S*python.* workers\.closing_report", None),
     "batch": (r"^\S*python.* node\.batch watch", None),
 }
 

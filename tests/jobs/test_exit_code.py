@@ -21,8 +21,8 @@ from tests.support.runs import (
     succeeded,
 )
 from torchx_prof import Profile
+from torchx_prof.host.runtime import python_command
 from torchx_prof.launch import requests
-from torchx_prof.node.runtime import python_command
 
 
 @pytest.fixture
@@ -66,26 +66,28 @@ def test_a_deleted_run_folder_leaves_the_code_to_the_program(
 
 
 FAULTS = [
-    "family.Family.__init__",
-    "capture.Capture.start",
-    "capture.Capture.poll",
-    "capture.Capture.program_ended",
-    "capture.Capture.close",
-    "record.RankRecord.save",
-    "steering.Steering.tick",
-    "steering.Steering.leave",
-    "verdict.judge_rank",
-    "closing.close_if_last",
-    "program.Program.await_keeper",
+    "host.children:Family.__init__",
+    "node.capture.capture:Capture.start",
+    "node.capture.capture:Capture.poll",
+    "node.capture.capture:Capture.program_ended",
+    "node.capture.capture:Capture.close",
+    "node.record:RankRecord.save",
+    "node.shutdown:Steering.tick",
+    "node.shutdown:Steering.leave",
+    "node.capture.verdict:judge_rank",
+    "node.closing:close_if_last",
+    "node.program:Program.await_keeper",
 ]
 
 
 @pytest.mark.parametrize("function", FAULTS)
 def test_a_fault_in_the_supervisor_costs_only_the_profile(function):
+    module, name = function.split(":")
     source = f"""if True:
         import sys
-        from torchx_prof.node import {function.partition(".")[0]}, handwritten
-        {function} = lambda *_, **__: 1 / 0
+        import torchx_prof.{module} as module
+        from torchx_prof.node import handwritten
+        module.{name} = lambda *_, **__: 1 / 0
         sys.exit(handwritten.main(*sys.argv[1:]))
     """
     options = json.dumps(Profile(steps="2:5", out="run").to_json())

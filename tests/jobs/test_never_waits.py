@@ -170,7 +170,7 @@ def test_the_report_leaves_out_the_steps_around_the_window(version, request):
     """The program marks its work itself, and steps take long enough for nsys to record the one before."""
     source = """if True:
         import os, time, torchx_prof
-        from torchx_prof.agent.nvtx import Nvtx
+        from torchx_prof.agent.backends.nvtx import Nvtx
         nvtx = Nvtx(os.environ["NVTX_INJECTION64_PATH"])
         for step in range(9):
             time.sleep(0.01)

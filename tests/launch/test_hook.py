@@ -177,7 +177,8 @@ def test_installing_changes_nothing_else_of_torchx():
 
 
 @pytest.mark.parametrize(
-    "module", ["torchx_prof", "torchx_prof.cli.main", "torchx_prof.node.planned", "torchx_prof.cli.exec"]
+    "module",
+    ["torchx_prof", "torchx_prof.cli.main", "torchx_prof.node.entry.planned", "torchx_prof.cli.exec"],
 )
 def test_start_up_loads_nothing_heavy(module):
     heavy = "{'torch', 'torchx', 'numpy', 'submitit', 'rich', 'msgspec', 'pynvml'}"

@@ -2,8 +2,8 @@ import gzip
 import json
 
 from tests.needs import ROOT
-from torchx_prof.node import counting
-from torchx_prof.node.nsys_program import export_sqlite
+from torchx_prof.nsys.program import export_sqlite
+from torchx_prof.workers import counting
 
 RECORDINGS = ROOT / "tests" / "data" / "recordings"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from torchx_prof import Profile, RunFailed
-from torchx_prof.node import nsys_fit
+from torchx_prof.nsys import fit as nsys_fit
 from torchx_prof.plan.nsys_flags import nsys_flags
 
 FLAGS = nsys_flags(Profile(), metrics=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from torchx_prof.node import scratch
+from torchx_prof.host import scratch
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from torchx_prof import BadInput
-from torchx_prof.node.surroundings import find_place, first_host
+from torchx_prof.node.entry.surroundings import find_place, first_host
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,10 @@
 
 import json
 
-from torchx_prof.report.reduce import write_summary
 from torchx_prof.rundir.atomic import write_json
 from torchx_prof.rundir.folder import FORMAT, RunDir
 from torchx_prof.rundir.status import RankStatus, RunFile, WindowStatus
+from torchx_prof.workers.reduce import write_summary
 
 
 class Run:

@@ -7,9 +7,9 @@ import pytest
 from tests.report.inputs import MS, RECORDINGS, Kineto, data_parallel
 from tests.report.runs import Run
 from torchx_prof.errors import BadInput
-from torchx_prof.report.load import load_report
-from torchx_prof.report.reduce import write_summary
+from torchx_prof.report.load.paths import load_report
 from torchx_prof.rundir.tensor_stats import Key, Moments, write_file
+from torchx_prof.workers.reduce import write_summary
 
 
 def statuses(report):
@@ -162,7 +162,7 @@ def test_reducing_a_foreign_file_writes_nothing(tmp_path):
 
 
 def test_reducing_needs_no_rendering_packages():
-    code = "import sys, torchx_prof.report.reduce; print({'rich', 'jinja2', 'torch'} & set(sys.modules))"
+    code = "import sys, torchx_prof.workers.reduce; print({'rich', 'jinja2', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchx_prof.agent import moments
+from torchx_prof.agent.probes import moments
 from torchx_prof.errors import BadInput
 from torchx_prof.rundir.tensor_stats import STATISTICS, Key, merge_files, write_file
 

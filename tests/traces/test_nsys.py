@@ -11,15 +11,15 @@ import sys
 import pytest
 
 from tests.report.inputs import RECORDINGS, rows
-from torchx_prof.analysis import hardware
-from torchx_prof.node.nsys_program import export_sqlite
-from torchx_prof.report.load import load_report
+from torchx_prof.analysis.findings import hardware
+from torchx_prof.nsys.program import export_sqlite
+from torchx_prof.report.load.paths import load_report
 from torchx_prof.traces.model import Unreadable
 from torchx_prof.traces.nsys import read_nsys
 
 STEPS = """
 import os, time
-from torchx_prof.agent.nvtx import Nvtx
+from torchx_prof.agent.backends.nvtx import Nvtx
 
 nvtx = Nvtx(os.environ["NVTX_INJECTION64_PATH"])
 window = nvtx.start_registered({name!r}, {domain!r})
@@ -53,7 +53,7 @@ def alter(path, script):
 
 
 def record(nsys, tmp_path, *command):
-    from torchx_prof.agent.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
+    from torchx_prof.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
 
     (tmp_path / "steps.py").write_text(STEPS.format(name=CAPTURE_RANGE, domain=CAPTURE_DOMAIN))
     flags = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--output=out"]

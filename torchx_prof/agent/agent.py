@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchx_prof.agent import endings, gpu
-from torchx_prof.agent.backend import End
+from torchx_prof.agent import gpu
+from torchx_prof.agent.backends.backend import End
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.clock import NEVER, StepClock, parse_windows
-from torchx_prof.agent.protocol import AgentConfig
+from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.recorder import Recorder
-from torchx_prof.agent.rounds import Rounds
+from torchx_prof.agent.steps.counter import NEVER, StepClock, parse_windows
+from torchx_prof.agent.steps.rounds import Rounds
+from torchx_prof.protocol import AgentConfig
 
 
 class Agent:

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from torchx_prof.agent import dynamo, startup
+from torchx_prof.agent import startup
+from torchx_prof.agent.hooks import dynamo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

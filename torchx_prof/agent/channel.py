@@ -8,7 +8,7 @@ import json
 import os
 import threading
 
-from torchx_prof.agent import protocol
+from torchx_prof import protocol
 from torchx_prof.terminal import say
 
 # A pipe keeps writes of up to 4096 bytes whole, so lines from several processes never mix.

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from torchx_prof.agent.protocol import AgentConfig
+from torchx_prof.protocol import AgentConfig
 
 
 class Identity(NamedTuple):

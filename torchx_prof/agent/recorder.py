@@ -8,16 +8,17 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchx_prof.agent import endings, gpu
-from torchx_prof.agent.backend import Backend, Unavailable
+from torchx_prof.agent import gpu
+from torchx_prof.agent.backends.backend import Backend, Unavailable
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.clock import NEVER, Window, parse_windows
+from torchx_prof.agent.hooks import endings
+from torchx_prof.agent.hooks.signals import SignalGuard
 from torchx_prof.agent.identity import launched_as
-from torchx_prof.agent.protocol import AgentConfig
-from torchx_prof.agent.signals import SignalGuard
+from torchx_prof.agent.steps.counter import NEVER, Window, parse_windows
+from torchx_prof.protocol import AgentConfig
 
 if TYPE_CHECKING:
-    from torchx_prof.agent.layers import LayerProbes
+    from torchx_prof.agent.probes.layers import LayerProbes
 
 
 class Recorder:
@@ -185,7 +186,7 @@ class Recorder:
         if self._config.layers and "torch" not in sys.modules:
             self._channel.note("`layers` marks nothing, since the program had not imported torch")
         elif self._config.layers:
-            from torchx_prof.agent.layers import LayerProbes
+            from torchx_prof.agent.probes.layers import LayerProbes
 
             self._probes = LayerProbes(self._config, self._channel, backend)
         try:
@@ -270,11 +271,11 @@ class Recorder:
 
 def _load_backend(config: AgentConfig, channel: Channel) -> Backend | None:
     if config.backend == "nsys":
-        from torchx_prof.agent.nsys_backend import NsysBackend
+        from torchx_prof.agent.backends.nsys_backend import NsysBackend
 
         return NsysBackend(config, channel)
     if config.backend == "torch":
-        from torchx_prof.agent.torch_backend import TorchBackend
+        from torchx_prof.agent.backends.torch_backend import TorchBackend
 
         return TorchBackend(config, channel)
     return None

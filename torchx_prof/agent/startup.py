@@ -12,9 +12,9 @@ import sys
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from torchx_prof.agent import nsys_attachment
-from torchx_prof.agent.imports import after_import
-from torchx_prof.agent.protocol import CONFIG_VARIABLE, AgentConfig
+from torchx_prof.agent.backends import nsys_attachment
+from torchx_prof.agent.hooks.imports import after_import
+from torchx_prof.protocol import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.terminal import say
 
 if TYPE_CHECKING:
@@ -59,8 +59,8 @@ class Process:
 
     def torch_imported(self, torch: Any) -> None:
         try:
-            from torchx_prof.agent.clock import parse_windows
-            from torchx_prof.agent.updates import UpdateWatcher
+            from torchx_prof.agent.steps.counter import parse_windows
+            from torchx_prof.agent.steps.updates import UpdateWatcher
 
             config = self.config
             self._channel().send("imported")
@@ -109,11 +109,11 @@ class Process:
 
     def _watch_other_profilers(self, torch: Any) -> None:
         if self.config.backend != "none":
-            from torchx_prof.agent.own_profilers import OwnProfilers
+            from torchx_prof.agent.hooks.own_profilers import OwnProfilers
 
             OwnProfilers(self.take).install(torch)
         if self.config.backend == "nsys":
-            from torchx_prof.agent import cuda_profiler
+            from torchx_prof.agent.hooks import cuda_profiler
 
             cuda_profiler.install(torch, self.take)
 
@@ -125,7 +125,7 @@ class Process:
         self._watch_exit()
 
     def _watch_exit(self) -> None:
-        from torchx_prof.agent import endings
+        from torchx_prof.agent.hooks import endings
 
         if not self._watching_exit:
             self._watching_exit = True

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 
+from torchx_prof.cli.reading_flags import add_reading_options, load, row_count
 from torchx_prof.errors import BadInput, RunFailed
-from torchx_prof.report.command_line import add_reading_options, load, row_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(encode_json(comparison.document(limit)).decode())
     else:
-        from torchx_prof.report.console import show
+        from torchx_prof.report.render.console import show
 
         show(comparison.render(args.top))
     if limit is not None and comparison.exceeds(limit):

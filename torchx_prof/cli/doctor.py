@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
+from torchx_prof.cli.doctor_checks import run_checks
 from torchx_prof.cli.option_flags import add_option_flags, profile_from
-from torchx_prof.launch.checks import run_checks
 from torchx_prof.node.record import host_name
 from torchx_prof.terminal import printable
 

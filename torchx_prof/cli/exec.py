@@ -6,7 +6,7 @@ import argparse
 
 from torchx_prof.cli.option_flags import add_option_flags, profile_from
 from torchx_prof.errors import BadInput
-from torchx_prof.node.handwritten import run_rank
+from torchx_prof.node.entry.handwritten import run_rank
 from torchx_prof.options.table import OPTIONS
 
 # These shape a job that we submit.

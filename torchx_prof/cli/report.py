@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from torchx_prof.cli.reading_flags import add_paths, add_reading_options, load, row_count
 from torchx_prof.errors import BadInput
-from torchx_prof.report.command_line import add_paths, add_reading_options, load, row_count
 from torchx_prof.terminal import say
 
 
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(report.json_bytes().decode())
     else:
-        from torchx_prof.report.console import show
-        from torchx_prof.report.text import render
+        from torchx_prof.report.render.console import show
+        from torchx_prof.report.render.text import render
 
         show(render(report, rows=args.top, full=args.full))
     if report.loaded.attempt is None and all(rank.status == "unreadable" for rank in report.ranks):

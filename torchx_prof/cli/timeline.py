@@ -6,8 +6,8 @@ import argparse
 import re
 from pathlib import Path
 
+from torchx_prof.cli.reading_flags import add_paths, add_reading_options, load, progress_bar
 from torchx_prof.errors import BadInput
-from torchx_prof.report.command_line import add_paths, add_reading_options, load, progress_bar
 from torchx_prof.terminal import say
 
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     ranks = _selection("--ranks", args.ranks, "-", "0,8-15")
     steps = _selection("--steps", args.steps, ":", "10:12,20")
     report = load(args.paths, args)
-    from torchx_prof.report.timeline import write_timeline
+    from torchx_prof.report.render.timeline import write_timeline
 
     with progress_bar("Writing") as progress:
         written = write_timeline(report, Path(args.output), ranks, steps, args.nsys, progress)

@@ -15,7 +15,7 @@ from submitit import helpers
 from submitit.core import submission, utils
 
 from torchx_prof.errors import BadInput, RunFailed
-from torchx_prof.node.runtime import python_command
+from torchx_prof.host.runtime import python_command
 from torchx_prof.rundir.atomic import replacing
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key

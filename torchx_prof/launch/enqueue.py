@@ -7,7 +7,7 @@ import json
 import subprocess
 
 from torchx_prof.errors import BadInput
-from torchx_prof.node import runtime
+from torchx_prof.host import runtime
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.terminal import say

@@ -13,9 +13,9 @@ from typing import Any
 import submitit
 
 from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.host.runtime import python_command
 from torchx_prof.launch.job import Job
 from torchx_prof.launch.out_folder import out_path
-from torchx_prof.node.runtime import python_command
 from torchx_prof.options.profile import Profile, checked_profile
 from torchx_prof.rundir.folder import RunDir
 

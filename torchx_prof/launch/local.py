@@ -8,9 +8,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from torchx_prof.node import processes
+from torchx_prof.host import processes
+from torchx_prof.node.entry.start import manifest_of
 from torchx_prof.node.record import host_name
-from torchx_prof.node.start import manifest_of
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.atomic import write_json

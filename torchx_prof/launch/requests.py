@@ -10,10 +10,10 @@ import shlex
 from typing import Any
 
 from torchx_prof.errors import BadInput
-from torchx_prof.node import ports
-from torchx_prof.node.planned import plan_variables
-from torchx_prof.node.runtime import python_command
-from torchx_prof.node.start import Start, manifest_of
+from torchx_prof.host import ports
+from torchx_prof.host.runtime import python_command
+from torchx_prof.node.entry.planned import plan_variables
+from torchx_prof.node.entry.start import Start, manifest_of
 from torchx_prof.options.slurm_args import chooses_cpu_binding
 from torchx_prof.plan.batch_script import allocation, batch_script
 from torchx_prof.plan.job_plan import JobPlan

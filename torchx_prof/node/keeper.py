@@ -14,7 +14,8 @@ import signal
 import socket
 import time
 
-PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+from torchx_prof.host.processes import PASSED_ON
+
 MAX_DESCRIPTORS = 200
 # How far apart the processes of a task may get one broadcast signal.
 _BROADCAST_AFTER_S = 0.2

@@ -12,10 +12,11 @@ import subprocess
 import time
 from collections.abc import Mapping
 
-from torchx_prof.node import keeper, processes
-from torchx_prof.node.family import Family
-from torchx_prof.node.lines import LineReader, encode
-from torchx_prof.node.runtime import python_command
+from torchx_prof.host import processes
+from torchx_prof.host.children import Family
+from torchx_prof.host.runtime import python_command
+from torchx_prof.json_lines import LineReader, encode
+from torchx_prof.node import keeper
 
 
 class Program:

@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Iterator
 
-from torchx_prof.node import processes
+from torchx_prof.host import processes
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import RankStatus
 from torchx_prof.terminal import say

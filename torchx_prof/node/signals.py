@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from torchx_prof.node.keeper import PASSED_ON
+from torchx_prof.host.processes import PASSED_ON
 
 TIME_WARNING = signal.SIGURG
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

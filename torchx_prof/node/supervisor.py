@@ -11,14 +11,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.node import closing, last_lines, log_tail, signals, unrecorded, verdict
-from torchx_prof.node.capture import Capture
-from torchx_prof.node.family import Family
-from torchx_prof.node.gpu_metrics import MetricsRequired
-from torchx_prof.node.keeper import PASSED_ON
+from torchx_prof.host.children import Family
+from torchx_prof.host.processes import PASSED_ON
+from torchx_prof.node import closing, last_lines, log_tail, signals, unrecorded
+from torchx_prof.node.capture import verdict
+from torchx_prof.node.capture.capture import Capture
+from torchx_prof.node.metrics.gpu_metrics import MetricsRequired
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord, new_status
-from torchx_prof.node.steering import Steering
+from torchx_prof.node.shutdown import Steering
 from torchx_prof.node.task import Task
 from torchx_prof.rundir import outcome
 from torchx_prof.terminal import say

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchx_prof.errors import BadInput
-from torchx_prof.options import layers
+from torchx_prof.options import sources
 from torchx_prof.options.table import OPTIONS
 from torchx_prof.options.values import Numbers, spell_numbers
 from torchx_prof.rundir.folder import MOST_RANKS
@@ -52,8 +52,8 @@ class Profile:
     sources: dict[str, str] = field(init=False, compare=False, repr=False)
 
     def __init__(self, **options: object) -> None:
-        resolved, sources = layers.resolve(options)
-        vars(self).update(resolved, sources=sources)
+        resolved, origins = sources.resolve(options)
+        vars(self).update(resolved, sources=origins)
         self._check()
 
     def replace(self, **options: object) -> Profile:
@@ -73,7 +73,7 @@ class Profile:
         """Exactly these options, whatever the environment of the node that reads them."""
         profile = cls.__new__(cls)
         for name, option in OPTIONS.items():
-            vars(profile)[name] = layers.parse(name, options.get(name, option.default))
+            vars(profile)[name] = sources.parse(name, options.get(name, option.default))
         vars(profile)["sources"] = dict.fromkeys(OPTIONS, "flag")
         profile._check()
         return profile

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from torchx_prof.analysis.changes import Change, change, changes
-from torchx_prof.analysis.summary import TABLES
+from torchx_prof.analysis.job.changes import Change, change, changes
 from torchx_prof.analysis.units import duration
 from torchx_prof.errors import BadInput
 from torchx_prof.report.model import BREAKDOWN, FORMAT, Report
+from torchx_prof.summary.model import TABLES
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -85,7 +85,7 @@ class Comparison:
         }
 
     def render(self, rows: int) -> Iterator[RenderableType]:
-        from torchx_prof.report.console import BLANK, TABLE_TITLES, kernel_label, safe, table
+        from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, safe, table
 
         yield safe(self.verdict, "bold")
         for side, report in (("Before", self.before), ("After", self.after)):

@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
-from torchx_prof.analysis.clocks import Clocks
-from torchx_prof.analysis.findings import find_findings
-from torchx_prof.analysis.job import Job, median_cost
-from torchx_prof.analysis.matching import match_collectives
-from torchx_prof.analysis.stragglers import MIN_STEPS, find_stragglers, waits_per_step
-from torchx_prof.analysis.summary import StepCost
-from torchx_prof.analysis.tables import JobAverage, job_averages, rank_entries
+from torchx_prof.analysis.findings.diagnose import find_findings
+from torchx_prof.analysis.job.clocks import Clocks
+from torchx_prof.analysis.job.matching import match_collectives
+from torchx_prof.analysis.job.model import Job, median_cost
+from torchx_prof.analysis.job.stragglers import MIN_STEPS, find_stragglers, waits_per_step
+from torchx_prof.analysis.job.tables import JobAverage, job_averages, rank_entries
 from torchx_prof.analysis.units import duration, number_list, percent, plural, shortened
 from torchx_prof.errors import BadInput
-from torchx_prof.report.reading import Loaded
+from torchx_prof.report.load.reading import Loaded
+from torchx_prof.summary.model import StepCost
 
 FORMAT = 1
 _MUCH_IDLE = 0.3
@@ -203,12 +203,12 @@ class Report:
         return encode_json(self._document())
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
-        from torchx_prof.report.html import write_html
+        from torchx_prof.report.render.html import write_html
 
         write_html(self, Path(path))
 
     def __str__(self) -> str:
-        from torchx_prof.report.text import as_plain_text
+        from torchx_prof.report.render.text import as_plain_text
 
         return as_plain_text(self)
 

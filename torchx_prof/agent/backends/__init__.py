@@ -1,0 +1,1 @@
+"""The profilers that the agent drives: nsys and torch.profiler."""

@@ -1,0 +1,1 @@
+"""Ranges and tensor statistics for the model's layers."""

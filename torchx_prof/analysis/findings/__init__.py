@@ -1,0 +1,1 @@
+"""The reasons why a job is slow."""

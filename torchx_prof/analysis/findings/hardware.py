@@ -1,0 +1,127 @@
+"""Findings about the GPUs themselves: tensor cores that stay unused, and clocks that drop."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+from torchx_prof import pci
+from torchx_prof.analysis.findings.finding import Finding, Loss
+from torchx_prof.analysis.names import MATRIX_KERNEL, PLAIN_FP32_KERNEL
+from torchx_prof.analysis.steps import median
+
+if TYPE_CHECKING:
+    from torchx_prof.analysis.job.model import Job
+    from torchx_prof.summary.model import Device, Metrics
+
+_MATRIX_SHARE_OF_STEP = 0.15
+_BUSY_SM_PCT = 30
+_IDLE_TENSOR_SHARE_OF_SM = 0.05
+_THROTTLED_PCT = 10
+_CLOCK_DROP = 0.10
+
+
+def hardware_findings(job: Job) -> list[Finding]:
+    sampled = _metrics_by_rank(job)
+    return [*_idle_tensor_cores(job, sampled), *_throttling(job, sampled)]
+
+
+def _metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
+    """One rank samples all GPUs of its host. This hands each rank those of its own GPU."""
+    sampled: dict[object, list[Metrics]] = defaultdict(list)
+    for rank in job.ranks:
+        sampled[rank.host or rank.rank] += rank.metrics
+    found = {}
+    for rank in job.ranks:
+        if rank.rank in job.steady and rank.rank is not None:
+            device = job.first_steady_window(rank.rank).main_device
+            if own := [metrics for metrics in sampled[rank.host or rank.rank] if _same_gpu(device, metrics)]:
+                found[rank.rank] = own
+    return found
+
+
+def _same_gpu(device: Device, metrics: Metrics) -> bool:
+    """Device numbers differ between processes that see different GPUs, so they are the last resort."""
+    if device.pci and metrics.pci:
+        return pci.slot(device.pci) == pci.slot(metrics.pci)
+    return device.device == metrics.device
+
+
+def _mean(metrics: list[Metrics], name: str) -> float | None:
+    values = [entry.means[name] for entry in metrics if name in entry.means]
+    return fmean(values) if values else None
+
+
+def _idle_tensor_cores(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
+    """The time is that of the matrix kernels concerned: the most that could be won."""
+    verdicts: dict[tuple[re.Pattern[str], str], bool] = {}
+    at_stake, activity = {}, []
+    for rank in job.steady:
+        sm, tensor = (_mean(sampled.get(rank, []), name) for name in ("sm_active_pct", "tensor_active_pct"))
+        measured_idle = bool(
+            sm and tensor is not None and sm >= _BUSY_SM_PCT and tensor < _IDLE_TENSOR_SHARE_OF_SM * sm
+        )
+        pattern = MATRIX_KERNEL if measured_idle else PLAIN_FP32_KERNEL
+        device = job.first_steady_window(rank).main_device
+        rows = device.averages.get("kernels", [])
+        verdicts.update(
+            {
+                (pattern, r.name): bool(pattern.search(r.name))
+                for r in rows
+                if (pattern, r.name) not in verdicts
+            }
+        )
+        rows = [row for row in rows if verdicts[pattern, row.name]]
+        rows += device.averages.get("graphs", []) if measured_idle else []
+        time = sum(row.total_ns if row.per_step_ns is None else row.per_step_ns for row in rows)
+        if time and time >= _MATRIX_SHARE_OF_STEP * job.rank_step_ns[rank]:
+            at_stake[rank] = time
+            activity += [(sm or 0.0, tensor or 0.0)] if measured_idle else []
+    if not at_stake:
+        return
+    loss = Loss(job, list(at_stake), median(at_stake.values()))
+    text, sm, tensor = f"fp32 matrix kernels that cannot use them take {loss.amount}", None, None
+    if activity:
+        sm, tensor = (round(fmean(column), 1) for column in zip(*activity, strict=True))
+        text = f"{tensor}% active against {sm}% for the SMs, while matrix work takes {loss.amount}"
+    yield loss.finding(
+        "idle_tensor_cores",
+        f"Idle tensor cores{loss.where}: {text}.",
+        'Try bf16 autocast or `torch.set_float32_matmul_precision("high")`, and sizes divisible by 8.',
+        sm_active_pct=sm,
+        tensor_active_pct=tensor,
+    )
+
+
+def _throttling(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
+    """The time is what compute would save at the highest clock seen in the job."""
+    peak = max((entry.peak_clock_mhz or 0 for metrics in sampled.values() for entry in metrics), default=0)
+    lost, clocks, shares, reasons = {}, [], [], set()
+    for rank, metrics in sampled.items():
+        clock = _mean(metrics, "sm_clock_mhz")
+        drop = 1 - clock / peak if clock and peak else 0
+        flags = [entry.throttled_pct for entry in metrics if entry.throttled_pct is not None]
+        # An idle GPU lowers its clock too, so without NVML's flags only a busy one counts.
+        busy = (_mean(metrics, "sm_active_pct") or 0) >= _BUSY_SM_PCT
+        if (fmean(flags) >= _THROTTLED_PCT) if flags else (busy and drop >= _CLOCK_DROP):
+            lost[rank] = int(job.costs[rank].compute_ns * drop)
+            clocks += [clock] if clock else []
+            shares += flags
+            reasons |= {reason for entry in metrics for reason in entry.throttle_reasons}
+    if not lost:
+        return
+    loss = Loss(job, list(lost), median(lost.values()))
+    share, clock = round(fmean(shares)) if shares else None, round(fmean(clocks)) if clocks else None
+    facts = [f"NVML reports {' and '.join(sorted(reasons))} in {share}% of samples"] if shares else []
+    facts += [f"the clock averages {clock} of {peak:.0f} MHz, which costs {loss.amount}"] if clocks else []
+    yield loss.finding(
+        "throttling",
+        f"Throttling{loss.where}: {'; '.join(facts)}.",
+        "Check the power limit and cooling with `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`.",
+        throttled_pct=share,
+        sm_clock_mhz=clock,
+        peak_clock_mhz=peak or None,
+    )

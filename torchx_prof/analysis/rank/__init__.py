@@ -1,0 +1,1 @@
+"""Reduces one process's trace to its summary."""

@@ -1,0 +1,1 @@
+"""This machine: processes, signals, scratch space and ports."""

@@ -1,0 +1,98 @@
+"""Runs the saving of one window after another, each stage against a deadline."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import signal
+import subprocess
+import time
+
+from torchx_prof.host import processes
+from torchx_prof.host.children import Family
+from torchx_prof.host.runtime import python_command
+from torchx_prof.json_lines import LineReader
+from torchx_prof.node import signals
+from torchx_prof.node.capture import verdict
+from torchx_prof.node.capture.save_order import SaveOrder
+from torchx_prof.node.record import RankRecord
+from torchx_prof.rundir.status import WindowStatus
+
+
+class SaveQueue:
+    def __init__(self, family: Family, record: RankRecord, timeout_s: int) -> None:
+        self.windows: dict[int, WindowStatus] = {}
+        self.keep_scratch = False
+        self._family = family
+        self._record = record
+        self._timeout_s = timeout_s
+        self._orders: collections.deque[SaveOrder] = collections.deque()
+        self._output: LineReader | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._orders)
+
+    @property
+    def waitable(self) -> list[int]:
+        return self._output.waitable if self._output else []
+
+    def add(self, order: SaveOrder) -> None:
+        self._orders.append(order)
+
+    def poll(self) -> bool:
+        """Whether there is news."""
+        news = self._output is not None and self._listen(self._output)
+        if self._orders and self._output is None:
+            self._start(self._orders[0])
+        return news
+
+    def _start(self, order: SaveOrder) -> None:
+        pipe = subprocess.PIPE
+        self._process = self._family.start(python_command("workers.save"), stdin=pipe, stdout=pipe)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with contextlib.suppress(OSError), self._process.stdin as orders:
+            orders.write(json.dumps(order._asdict()).encode())
+        self._output = LineReader(self._process.stdout.fileno())
+        self._deadline = time.monotonic() + self._timeout_s
+        self._earlier = self.windows.get(order.window)
+        self._latest = WindowStatus(order.window, "pending")
+
+    def _listen(self, output: LineReader) -> bool:
+        index, messages = self._orders[0].window, output.messages()
+        for message in messages:
+            self._deadline = time.monotonic() + self._timeout_s
+            self.keep_scratch |= message.get("keep_scratch", False)
+            if "note" in message:
+                self._record.note(message["note"])
+            else:
+                self._update(WindowStatus.from_json(message["window"]))
+        late = time.monotonic() > self._deadline
+        if not (late or (output.ended and self._process.poll() is not None)):
+            return bool(messages)
+        processes.send([-self._process.pid], signal.SIGKILL)
+        if late:
+            self._cut_short(f"saving window {index} took over {self._timeout_s} s; raise `save_timeout`")
+        elif self._process.returncode or self._latest.status == "pending":
+            self._cut_short(
+                f"the process that saves window {index} {signals.ending(self._process.returncode)}"
+            )
+        self._orders.popleft()
+        self._output = None
+        return True
+
+    def _update(self, window: WindowStatus) -> None:
+        self._latest = window
+        self.windows[window.index] = verdict.merge(self._earlier, window) if self._earlier else window
+
+    def _cut_short(self, problem: str) -> None:
+        if self._latest.status != "pending":
+            self._record.warn(f"{problem}; reducing the trace is left to `torchx-prof report`")
+        elif self._latest.files:
+            self._update(self._latest.interrupted(problem))
+        else:
+            self.keep_scratch = True
+            self._update(
+                self._latest.interrupted(f"{problem}; its files are kept in {self._orders[0].scratch}")
+            )

@@ -1,0 +1,87 @@
+"""The batch script's own steps, around its one srun."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+from torchx_prof.errors import BadInput
+from torchx_prof.host import ports, runtime
+from torchx_prof.node import closing, unrecorded
+from torchx_prof.node.entry.start import Start, claim_at_start, manifest_of
+from torchx_prof.plan.batch_script import FOLDER_FD
+from torchx_prof.plan.job_plan import JobPlan
+from torchx_prof.rundir import outcome
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.held import HeldAttempt, run_key
+from torchx_prof.terminal import say
+
+_WATCH_INTERVAL_S = 30
+
+
+def main(step: str, start: str = "", srun_code: str = "") -> int:
+    if step == "begin":
+        print(_begin(JobPlan.from_text(sys.stdin.read())).to_text())
+        return 0
+    known = Start.from_text(start)
+    runtime.hold_zip()
+    held = HeldAttempt(known.run_dir, known.run_key, known.attempt, None if step == "watch" else FOLDER_FD)
+    if step == "watch":
+        with contextlib.suppress(BadInput, OSError):
+            _report_once_saved(held)
+        return 0
+    failure = None
+    with contextlib.suppress(OSError):
+        failure = outcome.first_failure(held.find())
+    # srun may return a peer's 143 in place of the code that brought the job down.
+    code = int(srun_code)
+    code = failure.exit_code if failure else code and (unrecorded.first_exit_code(known.attempt) or code)
+    # The script reads it here. This process's own exit code could also be that of a fault.
+    if step == "finish":
+        print(code, flush=True)
+    try:
+        _end(held, code, failure.cause if failure else None)
+    except Exception as error:
+        say(f"the end of the job could not be recorded in {known.run_dir}: {error}")
+    # A script that was saved from an older dry run calls `end`, and takes this for the job's code.
+    return code if step == "end" else 0
+
+
+def _begin(plan: JobPlan) -> Start:
+    job_id = os.environ["SLURM_JOB_ID"]
+    run = claim_at_start(plan.out, manifest_of(plan), "slurm", job_id)
+    say(f"profiling into {run.path}; each rank's output is in slurm-{job_id}-<role>-<k>.out and .err")
+    with contextlib.suppress(OSError):
+        if not RunDir(plan.out).runtime.exists():
+            runtime.write_zip(RunDir(plan.out).runtime)
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
+    nodes = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
+    hosts = [nodes[seat.node] for seat in plan.layout.seats() if seat.group_node == seat.local_rank == 0]
+    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    port = ports.free_port(int(job_id), len(hosts))
+    return Start("slurm", job_id, str(run.path), attempt, hosts, port, os.getcwd(), run_key=run_key(run))
+
+
+def _report_once_saved(held: HeldAttempt) -> None:
+    """A job may train for days after its last window."""
+    for rank in range(held.find().run.manifest["world_size"]):
+        while not held.find().status(rank).settled:
+            time.sleep(_WATCH_INTERVAL_S)
+    # One that is about to end gets its report then.
+    time.sleep(_WATCH_INTERVAL_S)
+    if (first := held.find().status(0)).state == "running":
+        os.nice(10)
+        closing.log_report(held.find(), first.logs.get("stderr"))
+
+
+def _end(held: HeldAttempt, code: int, cause: str | None) -> None:
+    attempt = held.find()
+    statuses = attempt.statuses()
+    for status in statuses:
+        if status.state != "ended":
+            attempt.write_status(status.abandoned(cause))
+    closing.log_report(attempt, statuses[0].logs.get("stderr"))
+    outcome.record_end(held.find(), code)

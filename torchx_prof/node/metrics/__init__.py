@@ -1,0 +1,1 @@
+"""A host's GPU metrics: nsys's counters, or NVML."""

@@ -1,0 +1,1 @@
+"""From a run folder or trace files to a report."""

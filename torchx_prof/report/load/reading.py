@@ -1,0 +1,94 @@
+"""Reads many files, in several processes where that pays."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchx_prof.analysis.job.model import Rank
+from torchx_prof.errors import RunFailed
+from torchx_prof.report.load.trace_file import Reading, ReadOptions, read_file
+from torchx_prof.summary.model import Window
+
+Progress = Callable[[int, int], None]
+Request = tuple[Path, list[int] | None]  # a file, and the steps that finished in it
+
+# Below this size a file is read faster than a worker can hand back the result.
+_WORTH_A_WORKER_BYTES = 200_000
+
+
+@dataclass
+class Loaded:
+    name: str
+    ranks: list[Rank]
+    # The files that hold the events of a window, by its id().
+    sources: dict[int, list[Path]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    tensor_files: list[Path] = field(default_factory=list)
+    attempt: int | None = None
+    running: bool = False
+
+    def source_of(self, window: Window) -> list[Path]:
+        return self.sources[id(window)]
+
+
+@dataclass(frozen=True)
+class Reader:
+    options: ReadOptions
+    jobs: int = 1
+    progress: Progress | None = None
+
+    def read(self, requests: list[Request]) -> list[Reading]:
+        readings: list[Reading] = []
+        tell = self.progress or (lambda done, total: None)
+        with self._started(requests) as results:
+            # Only now: a progress bar starts a thread, and workers are better forked without one.
+            tell(0, len(requests))
+            for reading in results:
+                readings.append(reading)
+                tell(len(readings), len(requests))
+        return readings
+
+    @contextlib.contextmanager
+    def _started(self, requests: list[Request]) -> Iterator[Iterator[Reading]]:
+        workers = min(self.jobs, sum(_size(path) >= _WORTH_A_WORKER_BYTES for path, _ in requests))
+        if workers < 2:
+            yield (read_file(path, finished, self.options) for path, finished in requests)
+            return
+        from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+
+        pool = ProcessPoolExecutor(workers)
+        try:
+            yield pool.map(read_file, *zip(*requests, strict=True), [self.options] * len(requests))
+        except BrokenProcessPool:
+            raise RunFailed("a reader was killed, perhaps for lack of memory. Try --jobs 1.") from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def add_window(rank: Rank, window: Window, name: str) -> None:
+    rank.host = rank.host or window.host
+    rank.metrics += window.metrics
+    if name not in rank.files:
+        rank.files.append(name)
+    if window.event_count:
+        rank.windows.append(window)
+
+
+def add_problem(rank: Rank, reading: Reading) -> None:
+    """Call once all of the rank's windows are added. A rank with some data is `partial` at worst."""
+    if rank.windows:
+        rank.status = "partial"
+    elif rank.status in ("complete", "partial"):
+        rank.status = reading.status
+    if reading.reason and reading.reason not in (rank.reason or ""):
+        rank.reason = f"{rank.reason}; {reading.reason}" if rank.reason else reading.reason

@@ -1,0 +1,168 @@
+"""Turns a run folder into ranks. Only files that a status names are read, so a running job is safe."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchx_prof.analysis.job.model import Rank
+from torchx_prof.analysis.rank.metrics import summarise_samples
+from torchx_prof.errors import BadInput
+from torchx_prof.report.load.reading import Loaded, Reader, add_problem, add_window
+from torchx_prof.report.load.trace_file import Reading
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
+from torchx_prof.summary.model import Window
+from torchx_prof.traces.model import Unreadable
+from torchx_prof.traces.samples import read_nvml_samples
+
+
+@dataclass
+class _Part:
+    """One window of one task, and the kinds of file still to try for it, best first."""
+
+    task: int
+    status: WindowStatus
+    kinds: list[FileKind]
+    readings: list[Reading] = field(default_factory=list)
+
+    @property
+    def finished(self) -> list[int] | None:
+        """None until the node has counted the window, and for a whole one that it saw no steps in."""
+        unknown = self.status.events is None or self.status.status == "complete"
+        return self.status.steps or (None if unknown else [])
+
+
+def load_run(run: RunDir, attempt: int | None, reader: Reader) -> Loaded:
+    attempt, statuses, notes = _choose_attempt(run, attempt)
+    loaded = Loaded(
+        str(run.manifest.get("name") or run.path.resolve().name), [], notes=notes, attempt=attempt
+    )
+    loaded.running = any(status.state != "ended" for status in statuses)
+    reread = reader.options.comm_kernels is not None
+    parts = [_Part(s.rank, window, _kinds_to_try(window, reread)) for s in statuses for window in s.windows]
+    _read_parts(run, parts, reader)
+    if reader.options.comm_kernels and any(r.is_summary for part in parts for r in part.readings):
+        loaded.notes.append("--comm-kernels does not apply to windows whose trace could not be read.")
+    parts_of: dict[int, list[_Part]] = defaultdict(list)
+    for part in parts:
+        parts_of[part.task].append(part)
+    tasks = [_ranks_of_task(run, status, parts_of[status.rank], loaded) for status in statuses]
+    _number_launched_ranks(tasks, statuses)
+    loaded.ranks = sorted((rank for ranks in tasks for rank in ranks), key=lambda rank: rank.rank or 0)
+    loaded.tensor_files = [run.path / path for part in parts for path in part.status.paths("tensors")]
+    return loaded
+
+
+def _kinds_to_try(window: WindowStatus, reread: bool) -> list[FileKind]:
+    """Summaries come last if the traces must be read again, or if some processes have none yet."""
+    kinds: list[FileKind] = ["summary", "sqlite", "trace"]
+    if reread or len(window.paths("summary")) < len(window.paths("trace")):
+        kinds.append(kinds.pop(0))
+    return [kind for kind in kinds if window.paths(kind)]
+
+
+def _choose_attempt(run: RunDir, asked: int | None) -> tuple[int, list[RankStatus], list[str]]:
+    numbers = run.attempts()
+    if asked is not None:
+        if asked not in numbers:
+            raise BadInput(f"{run.path} has no attempt {asked}. Give --attempt one of {numbers}.")
+        return asked, run.attempt(asked).statuses(), []
+    for number in reversed(numbers):
+        statuses = run.attempt(number).statuses()
+        if any(window.files and window.status != "empty" for status in statuses for window in status.windows):
+            note = f"This is attempt {number}; attempt {numbers[-1]} has no data. Choose with --attempt."
+            return number, statuses, [] if number == numbers[-1] else [note]
+    return run.attempt().number, run.attempt().statuses(), []
+
+
+def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
+    """A window whose best files fail gets the next kind. If all fail, the first failure is reported."""
+    while pending := [part for part in parts if part.kinds]:
+        wanted = [(part, part.status.paths(part.kinds.pop(0))) for part in pending]
+        results = iter(
+            reader.read([(run.path / path, part.finished) for part, paths in wanted for path in paths])
+        )
+        for part, paths in wanted:
+            readings = [next(results) for _ in paths]
+            if all(reading.windows for reading in readings):
+                part.readings, part.kinds = readings, []
+            part.readings = part.readings or readings
+
+
+def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: Loaded) -> list[Rank]:
+    """One rank, or one per process where the task was a launcher."""
+    reason = status.reason or (None if status.status == "complete" else f"the rank is {status.state}")
+
+    notes = list(status.notes)
+    if status.exit_code and not (status.ending and status.ending in (reason or "")):
+        notes.insert(0, status.ending or f"the program exited with {status.exit_code}")
+
+    def new_rank() -> Rank:
+        return Rank(status.rank, status.host, status.status, reason, status.exit_code, notes=list(notes))
+
+    found: list[list[tuple[Reading, Window]]] = [
+        [(r, w) for r in part.readings for w in r.windows] for part in parts
+    ]
+    is_launcher = any(sum(bool(window.event_count) for _, window in windows) > 1 for windows in found)
+    by_process: dict[int, Rank] = defaultdict(new_rank)
+    for part, windows in zip(parts, found, strict=True):
+        paths = [run.path / path for path in part.status.paths("sqlite") or part.status.paths("trace")]
+        for reading, window in windows:
+            if window.event_count or not is_launcher:
+                name = (
+                    str(reading.path.relative_to(run.path))
+                    if reading.path.is_relative_to(run.path)
+                    else str(reading.path)
+                )
+                add_window(by_process[window.pid if is_launcher else 0], window, name)
+                loaded.sources[id(window)] = paths
+    ranks = list(by_process.values()) or [new_rank()]
+    for part in parts:
+        # The status already says what was wrong when the window was saved. This is for damage since then.
+        for reading in part.readings:
+            if reading.status not in ("complete", part.status.status):
+                for rank in ranks:
+                    add_problem(rank, reading)
+        for path in part.status.paths("nvml"):
+            try:
+                ranks[0].metrics += summarise_samples(read_nvml_samples(run.path / path))
+            except Unreadable as error:
+                ranks[0].notes.append(f"{Path(path).name}: {error}")
+    if status.status == "complete" and not any(rank.windows for rank in ranks) and ranks[0].reason is None:
+        ranks[0].status, ranks[0].reason = "missing", "its status names no trace or summary"
+    ranks[0].metrics_reason = status.metrics_reason
+    return ranks
+
+
+def _number_launched_ranks(tasks: list[list[Rank]], statuses: list[RankStatus]) -> None:
+    """Under a launcher the folder counts tasks, and a rendezvous may have put the nodes in any order."""
+    per_task = max((len(ranks) for ranks in tasks), default=1)
+    everyone: list[tuple[Rank, int | None]] = []
+    for ranks, status in zip(tasks, statuses, strict=True):
+        stated = [(rank, _stated_rank(rank, status, per_task > 1)) for rank in ranks]
+        for local, (rank, number) in enumerate(sorted(stated, key=lambda pair: pair[1] or 0)):
+            rank.rank = status.rank * per_task + local
+            everyone.append((rank, number))
+    numbers = [number for _, number in everyone if number is not None]
+    taken = set(numbers)
+    # Launchers that are worlds of their own state the same ranks. The tasks' order then stands.
+    if len(taken) < len(numbers):
+        return
+    displaced = [rank for rank, number in everyone if number is None and rank.rank in taken]
+    used = taken | {rank.rank for rank, number in everyone if number is None}
+    for rank, free in zip(displaced, (n for n in itertools.count() if n not in used), strict=False):
+        rank.rank = free
+    for rank, number in everyone:
+        rank.rank = rank.rank if number is None else number
+
+
+def _stated_rank(rank: Rank, status: RankStatus, launched: bool) -> int | None:
+    if not rank.windows:
+        return None
+    window = rank.windows[0]
+    return status.launched_ranks.get(
+        str(window.pid), window.rank if launched and window.source == "kineto" else None
+    )

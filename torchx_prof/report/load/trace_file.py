@@ -1,0 +1,111 @@
+"""Opens one file of any kind that the report reads. Its first bytes tell the kind, not its name."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchx_prof.analysis.rank.summarise import summarise
+from torchx_prof.errors import RunFailed
+from torchx_prof.summary import file as summary_file
+from torchx_prof.summary.model import Window
+from torchx_prof.traces.chunks import Chunks
+from torchx_prof.traces.model import Trace, Unreadable
+
+_SQLITE_MAGIC = b"SQLite format 3\0"
+_OPENING_BYTES = 64
+_NSYS_MAGIC = b"NVIDIA Tegra Profiler Report"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    nsys: str | None = None
+    comm_kernels: re.Pattern[str] | None = None
+
+
+@dataclass
+class Reading:
+    """What came of one file: its processes, or the reason why it gave none."""
+
+    path: Path
+    windows: list[Window] = field(default_factory=list)
+    status: str = "complete"
+    reason: str | None = None
+    is_summary: bool = False
+
+
+def opening_of(path: Path) -> bytes:
+    chunks, opening = Chunks(path, 4096), b""
+    for chunk in chunks:
+        opening += chunk
+        if len(opening) >= _OPENING_BYTES:
+            return opening
+    if chunks.damage:
+        raise Unreadable(chunks.damage)
+    return opening
+
+
+def read_traces(path: Path, nsys: str | None = None) -> list[Trace]:
+    # Each reader is imported on use: a report should not wait for one that it does not need.
+    opening = opening_of(path)
+    if opening.startswith(_SQLITE_MAGIC):
+        from torchx_prof.traces.nsys import read_nsys
+
+        return read_nsys(path)
+    if opening.startswith(_NSYS_MAGIC):
+        return _read_nsys_report(path, nsys)
+    if opening.lstrip()[:1] in (b"{", b"["):
+        from torchx_prof.traces.kineto import read_kineto
+
+        return read_kineto(path)
+    if path.suffix == ".qdstrm":
+        raise Unreadable("it is nsys's raw stream; convert it with QdstrmImporter first")
+    raise Unreadable("it is not an .nsys-rep file, an nsys SQLite export or a torch.profiler trace")
+
+
+def _read_nsys_report(path: Path, nsys: str | None) -> list[Trace]:
+    from torchx_prof.nsys.program import export_sqlite, find_nsys
+    from torchx_prof.traces.nsys import read_nsys
+
+    program = find_nsys(nsys)
+    if program is None:
+        raise Unreadable("reading it needs nsys, which was not found; give --nsys PATH, or an SQLite export")
+    with tempfile.TemporaryDirectory(prefix="torchx-prof-") as folder:
+        database = Path(folder, "export.sqlite")
+        try:
+            export_sqlite(program, path, database)
+        except RunFailed as error:
+            raise Unreadable(
+                f"it is damaged, or it needs a newer nsys, which --nsys can name ({error})"
+            ) from None
+        return read_nsys(database)
+
+
+def read_file(path: Path, finished: list[int] | None, options: ReadOptions) -> Reading:
+    reading = Reading(path)
+    try:
+        if path.stat().st_size == 0:
+            return Reading(path, [], "empty", f"{path.name} has no bytes")
+        reading.is_summary = opening_of(path).startswith(summary_file.OPENING)
+        if reading.is_summary:
+            summary = summary_file.read(path)
+            reading.windows = summary.processes
+            for window in reading.windows:
+                window.host = summary.host
+                # nsys knows only the environment that it was started in; Kineto asks the process.
+                if window.source == "nsys" or window.rank is None:
+                    window.rank = summary.rank
+        else:
+            reading.windows = summarise(read_traces(path, options.nsys), finished, options.comm_kernels)
+    except FileNotFoundError:
+        return Reading(path, [], "missing", f"{path.name} is not there")
+    except (Unreadable, OSError) as error:
+        return Reading(path, [], "unreadable", f"{path.name}: {getattr(error, 'strerror', None) or error}")
+    has_events = any(window.event_count for window in reading.windows)
+    if cut := reading.windows[0].cut_short:
+        reading.status, reading.reason = "partial" if has_events else "unreadable", f"{path.name}: {cut}"
+    elif not has_events:
+        reading.status, reading.reason = "empty", f"{path.name} holds no events"
+    return reading

@@ -1,0 +1,188 @@
+"""The report as text: the verdict first, and one screen however many ranks there are."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from torchx_prof.analysis.steps import median
+from torchx_prof.analysis.units import duration, percent, plural
+from torchx_prof.report.model import BREAKDOWN
+from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, plain, safe, table
+
+if TYPE_CHECKING:
+    from torchx_prof.analysis.job.tables import JobAverage, RankEntry
+    from torchx_prof.report.model import Report
+
+DEFAULT_ROWS = 5
+_FINDINGS = 3
+_RANKS = 4
+_LINES = 3
+_EVERYTHING = 10**9
+_METRICS = {
+    "sm_active_pct": "SMs {:.1f}%",
+    "tensor_active_pct": "tensor cores {:.1f}%",
+    "dram_active_pct": "DRAM {:.1f}%",
+    "gpu_util_pct": "busy {:.0f}%",
+    "power_w": "{:.0f} W",
+    "sm_clock_mhz": "{:.0f} MHz",
+}
+
+
+def as_plain_text(report: Report) -> str:
+    return plain(render(report))
+
+
+def render(report: Report, *, rows: int | None = None, full: bool = False) -> Iterator[RenderableType]:
+    """`full` adds every finding, rank, note and table."""
+    rows = rows if rows is not None else 20 if full else DEFAULT_ROWS
+    yield safe(report.verdict, "bold")
+    findings = report.findings[: _EVERYTHING if full else _FINDINGS]
+    for number, finding in enumerate(findings):
+        if number:
+            yield safe(finding.text)
+        yield safe(f"  {finding.advice}", "dim")
+    if rest := report.findings[len(findings) :]:
+        yield safe(
+            "Also: " + ", ".join(f"{f.kind.replace('_', ' ')} {duration(f.lost_ns_per_step)}" for f in rest)
+        )
+    yield BLANK
+    yield safe(f"{report.name}: {report.scope}")
+    yield from _lines(report.problems(), "yellow", full)
+    yield from _lines(report.notes, "dim", full)
+    yield from _gpu_metrics(report, full)
+    if report.job.steady:
+        yield BLANK
+        yield _rank_table(report, full)
+    filled = [name for name in TABLE_TITLES if report.averages[name]]
+    brief = [name for name in filled if name not in ("cuda_calls", "copies")][:2]
+    for name in (filled if full else brief) if rows else ():
+        yield BLANK
+        yield _averages_table(report, name, rows, full)
+    if report.tensor_stats and rows:
+        yield BLANK
+        yield _tensor_table(report.tensor_stats, _EVERYTHING if full else rows)
+
+
+def _lines(lines: list[str], style: str, full: bool) -> Iterator[Text]:
+    shown = lines if full or len(lines) <= _LINES + 1 else lines[:_LINES]
+    yield from (safe(line, style) for line in shown)
+    if len(lines) > len(shown):
+        yield safe(f"... and {len(lines) - len(shown):,} more; see --full", style)
+
+
+def _gpu_metrics(report: Report, full: bool) -> Iterator[Text]:
+    groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for rank in report.ranks:
+        for entry in rank.gpu_metrics:
+            own = f"{rank.host or f'rank {rank.rank}'} GPU {entry['device']}, " if full else ""
+            groups[own + entry["source"]].append(entry)
+    for label, entries in groups.items():
+        columns = {name: [e[name] for e in entries if e.get(name) is not None] for name in _METRICS}
+        figures = ", ".join(
+            _METRICS[name].format(fmean(values)) for name, values in columns.items() if values
+        )
+        count = f", mean of {len(entries):,} GPUs" if len(entries) > 1 else ""
+        yield safe(f"GPU metrics ({label}{count}): {figures}")
+
+
+def _rank_table(report: Report, full: bool) -> RenderableType:
+    job = report.job
+    entries = [entry for entry in report.ranks if entry.rank in job.steady]
+    several_devices = len(entries) > len(job.steady)
+    labelled = [(_rank_label(e, several_devices), _rank_figures(report, e)) for e in entries]
+    shown = labelled
+    if not full and len(entries) > _RANKS:
+        late = {straggler.rank: straggler.delay_ns_per_step for straggler in report.stragglers}
+        typical = [median(column) for column in zip(*(figures for _, figures in labelled), strict=True)]
+
+        def oddness(index: int) -> tuple[int, int]:
+            distance = sum(abs(a - b) for a, b in zip(labelled[index][1], typical, strict=True))
+            return -late.get(entries[index].rank or 0, 0), -distance
+
+        unusual = sorted(range(len(entries)), key=oddness)[: _RANKS - 1]
+        shown = [
+            (f"median of {len(entries):,}; most unusual:", typical),
+            *(labelled[index] for index in unusual),
+        ]
+    headings = ["Rank", "step" if job.marked else "span"]
+    headings += ["compute", "exposed comm", "copies", "idle"] if job.has_gpu else ["fastest", "slowest"]
+    return table(headings, ([label, *_cells(figures, job.has_gpu)] for label, figures in shown))
+
+
+def _rank_label(entry: RankEntry, with_device: bool) -> str:
+    return " ".join([str(entry.rank), *filter(None, [entry.host]), *([f"GPU {entry.device}"] * with_device)])
+
+
+def _rank_figures(report: Report, entry: RankEntry) -> list[int]:
+    steps = [step for step in entry.steps if not step.distorted] or entry.steps
+    length = report.job.rank_step_ns[entry.rank or 0]
+    if not report.job.has_gpu:
+        durations = [step.duration_ns for step in steps] or [length]
+        return [length, min(durations), max(durations)]
+    if not steps:
+        return [entry.span_ns, *(getattr(entry, name) for name in BREAKDOWN)]
+    return [length, *(median(getattr(step, name) for step in steps) for name in BREAKDOWN)]
+
+
+def _cells(figures: Sequence[int], with_shares: bool) -> list[str]:
+    whole, *parts = figures
+    return [
+        duration(whole),
+        *(f"{duration(p)} {percent(p, whole):>4}" if with_shares else duration(p) for p in parts),
+    ]
+
+
+def _averages_table(report: Report, name: str, limit: int, full: bool) -> RenderableType:
+    rows = report.averages[name]
+    if name == "operators":
+        rows = sorted(rows, key=lambda row: -(row.self_ns or 0))
+    columns = {
+        "per step": "per_step_ns",
+        "total": "total_ns",
+        "self": "self_ns",
+        "on GPU": "gpu_ns",
+        "mean": "mean_ns",
+    }
+    columns |= {"min": "min_ns", "max": "max_ns"} if full else {}
+    if not full and name == "ranges":
+        del columns["self"]
+    if not full and name == "operators" and report.job.marked:
+        del columns["total"]
+    columns = {
+        heading: field
+        for heading, field in columns.items()
+        if any(getattr(r, field) is not None for r in rows)
+    }
+    with_spread = len(report.job.steady) > 1
+
+    def cells(row: JobAverage) -> list[str]:
+        figures = [duration(getattr(row, field) or 0) for field in columns.values()]
+        spread = [f"{duration(row.max_rank_ns)} on {row.max_rank}"] * with_spread
+        return [kernel_label(row.name), f"{row.count:,}", *figures, *spread]
+
+    title = TABLE_TITLES[name] + (f" (top {limit} of {len(rows):,})" if len(rows) > limit else "")
+    return table([title, "count", *columns, *["highest rank"] * with_spread], map(cells, rows[:limit]))
+
+
+def _tensor_table(rows: list[dict[str, Any]], limit: int) -> RenderableType:
+    """Tensors with NaN or infinity come first, earliest first; then the last step."""
+    statistics = [name for name in rows[0] if name not in ("step", "layer", "tensor", "count")]
+    shown = rows
+    if len(rows) > limit:
+        broken = [row for row in rows if row.get("non_finite")]
+        shown = (broken + [r for r in rows if r["step"] == rows[-1]["step"] and not r.get("non_finite")])[
+            :limit
+        ]
+    title = "Tensor" + (f" ({len(shown)} of {plural(len(rows), 'row')})" if len(shown) < len(rows) else "")
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        figures = ("-" if row.get(name) is None else f"{row[name]:.4g}" for name in statistics)
+        return [f"{row['layer']} {row['tensor']}", str(row["step"]), *figures]
+
+    return table([title, "step", *statistics], map(cells, shown))

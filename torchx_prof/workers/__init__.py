@@ -1,0 +1,1 @@
+"""The node's child processes. Unlike the supervisor, they may use packages beyond the standard library."""

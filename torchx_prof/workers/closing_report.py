@@ -1,0 +1,35 @@
+"""Writes the report at the end of a job: the page into the run folder, and the text to its output."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+
+from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.held import run_key
+from torchx_prof.terminal import printable
+
+
+def main(run_dir: str, attempt: str) -> int:
+    run = RunDir(run_dir)
+    key = run_key(run)
+    by_hand = f"torchx-prof report {shlex.quote(run_dir)}"
+    try:
+        if all(status.status == "not_profiled" for status in run.attempt(int(attempt)).statuses()):
+            text = "torchx-prof: no rank was profiled"
+        else:
+            from torchx_prof.report.load.paths import load_report
+
+            report = load_report(run.path, attempt=int(attempt))
+            text = f"{str(report).rstrip()}\n\ntorchx-prof: to see it again: {by_hand}"
+            if run_key(run) != key:
+                raise RunFailed(f"{run_dir} was moved or deleted meanwhile")
+            report.write_html(run.html_report)
+            text += f"\ntorchx-prof: as a page: {run.html_report}"
+    except ImportError as error:
+        text = f"torchx-prof: {error.name} is not installed here; for the report, run: {by_hand}"
+    except (BadInput, RunFailed, OSError) as error:
+        text = f"torchx-prof: there is no report: {error}"
+    sys.stdout.buffer.write(printable(text).encode(errors="replace") + b"\n")
+    return 0
