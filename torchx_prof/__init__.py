@@ -13,7 +13,7 @@ _HOMES = {
     "Job": "launch.job",
     "Profile": "options.profile",
     "RunFailed": "errors",
-    "load_report": "report.load.paths",
+    "load_report": "report.api",
     "profile_app": "launch.hook",
     "range": "agent.api",
     "step": "agent.api",
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from torchx_prof.launch.job import Job
     from torchx_prof.launch.submit import submit
     from torchx_prof.options.profile import Profile
-    from torchx_prof.report.load.paths import load_report
+    from torchx_prof.report.api import load_report
 
 
 def __getattr__(name: str) -> object:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
+import sys
 from typing import Any
 
 
@@ -30,12 +30,7 @@ class LineReader:
 
     def messages(self) -> list[dict[str, Any]]:
         """The lines that are JSON objects. Libraries in a helper process may print others."""
-        found = []
-        for line in self.lines():
-            if line.startswith(b"{"):
-                with contextlib.suppress(ValueError):
-                    found.append(json.loads(line))
-        return found
+        return [message for line in self.lines() if (message := decode(line)) is not None]
 
     @property
     def waitable(self) -> list[int]:
@@ -46,6 +41,15 @@ def encode(**message: object) -> bytes:
     return json.dumps(message).encode() + b"\n"
 
 
+def decode(line: bytes) -> dict[str, Any] | None:
+    """None for a line that is not a JSON object."""
+    try:
+        return json.loads(line) if line.startswith(b"{") else None
+    except ValueError:
+        return None
+
+
 def tell_supervisor(**message: object) -> None:
-    """For a helper process, whose output the supervisor reads."""
-    print(json.dumps(message), flush=True)
+    """For a worker, whose output the supervisor reads."""
+    sys.stdout.buffer.write(encode(**message))
+    sys.stdout.buffer.flush()

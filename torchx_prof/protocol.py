@@ -28,12 +28,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 CONFIG_VARIABLE = "_TORCHX_PROF_AGENT"
-# nsys sets it to a library in its own folder.
-INJECTION_VARIABLE = "NVTX_INJECTION64_PATH"
-
-# The NVTX range that nsys waits for, as `--nvtx-capture=window@torchx_prof`.
-CAPTURE_RANGE = "window"
-CAPTURE_DOMAIN = "torchx_prof"
 
 # Names in the scratch folder. The supervisor creates them all.
 EVENTS = "events"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.report.inputs import MS, Kineto, repeated, report_on
 from tests.report.runs import Run
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 
 
 def healthy(trace, now):

@@ -10,7 +10,7 @@ import pytest
 from tests.report.inputs import NASTY, RECORDINGS, data_parallel, repeated, write_job
 from tests.report.runs import Run
 from torchx_prof.cli.main import main
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 
 COMMAND = [sys.executable, "-m", "torchx_prof", "report"]
 TIMES = {"span_ns", "compute_ns", "comm_ns", "exposed_comm_ns", "exposed_memory_ns", "idle_ns"}

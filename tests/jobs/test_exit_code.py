@@ -66,14 +66,14 @@ def test_a_deleted_run_folder_leaves_the_code_to_the_program(
 
 
 FAULTS = [
-    "host.children:Family.__init__",
+    "host.children:ChildProcesses.__init__",
     "node.capture.capture:Capture.start",
     "node.capture.capture:Capture.poll",
     "node.capture.capture:Capture.program_ended",
     "node.capture.capture:Capture.close",
     "node.record:RankRecord.save",
-    "node.shutdown:Steering.tick",
-    "node.shutdown:Steering.leave",
+    "node.shutdown:ShutdownPolicy.tick",
+    "node.shutdown:ShutdownPolicy.leave",
     "node.capture.verdict:judge_rank",
     "node.closing:close_if_last",
     "node.program:Program.await_keeper",

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from torchx_prof import BadInput, Profile
 from torchx_prof.cli.main import main
+from torchx_prof.notation import spell_numbers
 from torchx_prof.options import values
 from torchx_prof.options.table import OPTIONS
 
@@ -53,15 +54,15 @@ def test_each_layer_wins_over_those_below(file, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["trace", "nsys_args", "ranks", "layers"])
-@pytest.mark.parametrize("layer", ["file", "env", "flag"])
-def test_an_empty_value_overrides_and_stays_empty(file, monkeypatch, name, layer):
+@pytest.mark.parametrize("source", ["file", "env", "flag"])
+def test_an_empty_value_overrides_and_stays_empty(file, monkeypatch, name, source):
     empty = "" if name == "layers" else []
-    if layer == "file":
+    if source == "file":
         file.write_text(f"{name} = {json.dumps(empty)}")
-    elif layer == "env":
+    elif source == "env":
         monkeypatch.setenv(f"TORCHX_PROF_{name.upper()}", "")
-    profile = Profile(config=file, **({name: empty} if layer == "flag" else {}))
-    assert (getattr(profile, name), profile.sources[name]) == (empty, layer)
+    profile = Profile(config=file, **({name: empty} if source == "flag" else {}))
+    assert (getattr(profile, name), profile.sources[name]) == (empty, source)
     monkeypatch.setenv(f"TORCHX_PROF_{name.upper()}", "0" if name == "ranks" else "cuda")
     for copy in (Profile.from_json(json.loads(json.dumps(profile.to_json()))), profile.replace(gzip=True)):
         assert getattr(copy, name) == empty
@@ -145,7 +146,7 @@ def test_a_wrapper_in_srun_args_keeps_its_own_flags():
 
 @given(st.sets(st.integers(0, 60)))
 def test_numbers_are_spelled_as_they_are_read(numbers):
-    assert values.numbers(values.spell_numbers(sorted(numbers))) == sorted(numbers)
+    assert values.numbers(spell_numbers(sorted(numbers))) == sorted(numbers)
 
 
 @given(

@@ -178,22 +178,26 @@ def test_each_rank_is_placed_once_and_a_node_has_at_most_one_collector(drawn):
     shapes, profile = drawn
     roles = [dist.ddp(script=f"r{i}.py", j=f"{n}x{g}", gpu=g).roles[0] for i, (n, g) in enumerate(shapes)]
     app = profile_app(AppDef("app", roles), profile)
-    seats = list(app.roles[0].placement.layout.seats())
+    placements = list(app.roles[0].placement.layout.placements())
 
     sizes = [g for n, g in shapes for _ in range(n)]
     places = [(node, local) for node, size in enumerate(sizes) for local in range(size)]
-    assert [(seat.rank, (seat.node, seat.local_rank)) for seat in seats] == list(enumerate(places))
+    assert [(placement.rank, (placement.node, placement.local_rank)) for placement in placements] == list(
+        enumerate(places)
+    )
     replicas = [(role.name, k) for role in app.roles for k in range(role.num_replicas)]
-    assert Counter((seat.role, seat.replica) for seat in seats) == Counter(replicas)
+    assert Counter((placement.role, placement.replica) for placement in placements) == Counter(replicas)
     assert all(role.num_replicas for role in app.roles)
 
     by_name = {role.name: role for role in app.roles}
-    profiled = [seat.rank for seat in seats if by_name[seat.role].entrypoint == "nsys"]
+    profiled = [placement.rank for placement in placements if by_name[placement.role].entrypoint == "nsys"]
     assert profiled == (list(range(len(places))) if profile.ranks == "all" else profile.ranks)
     for node in range(len(sizes)):
-        here = [seat for seat in seats if seat.node == node]
+        here = [placement for placement in placements if placement.node == node]
         collectors = [
-            seat.rank for seat in here if any("gpu-metrics" in arg for arg in by_name[seat.role].args)
+            placement.rank
+            for placement in here
+            if any("gpu-metrics" in arg for arg in by_name[placement.role].args)
         ]
         wanted = profile.metrics_nodes == "all" or node in profile.metrics_nodes
-        assert collectors == [seat.rank for seat in here if seat.rank in profiled][:wanted]
+        assert collectors == [placement.rank for placement in here if placement.rank in profiled][:wanted]

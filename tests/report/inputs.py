@@ -4,7 +4,7 @@ import gzip
 import json
 
 from tests.needs import ROOT, unavailable
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 
 RECORDINGS = ROOT / "tests/data/recordings"
 MS = 1_000_000

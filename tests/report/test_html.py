@@ -11,7 +11,7 @@ import torchx_prof
 from tests.needs import unavailable
 from tests.report.inputs import NASTY, RECORDINGS, Kineto, data_parallel, repeated, report_on
 from tests.report.runs import Run
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 from torchx_prof.rundir.tensor_stats import Key, Moments, write_file
 
 FLAGS = (

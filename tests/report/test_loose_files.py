@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.report.inputs import MS, RECORDINGS, Kineto, data_parallel, report_on, write_job
 from torchx_prof.errors import BadInput
 from torchx_prof.nsys.program import export_sqlite
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 
 NSYS_REPORT = RECORDINGS / "nsys-cuda-graph-whole/rank0.nsys-rep"
 GOOD = data_parallel(2)[1].text().encode()

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.report.inputs import MS, RECORDINGS, rows, shared
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 
 load = functools.cache(lambda path, nsys=None: load_report(path, nsys=nsys))
 

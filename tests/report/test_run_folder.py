@@ -7,7 +7,7 @@ import pytest
 from tests.report.inputs import MS, RECORDINGS, Kineto, data_parallel
 from tests.report.runs import Run
 from torchx_prof.errors import BadInput
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 from torchx_prof.rundir.tensor_stats import Key, Moments, write_file
 from torchx_prof.workers.reduce import write_summary
 

@@ -13,7 +13,7 @@ import pytest
 from tests.report.inputs import RECORDINGS, rows
 from torchx_prof.analysis.findings import hardware
 from torchx_prof.nsys.program import export_sqlite
-from torchx_prof.report.load.paths import load_report
+from torchx_prof.report.api import load_report
 from torchx_prof.traces.model import Unreadable
 from torchx_prof.traces.nsys import read_nsys
 
@@ -53,7 +53,7 @@ def alter(path, script):
 
 
 def record(nsys, tmp_path, *command):
-    from torchx_prof.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
+    from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE
 
     (tmp_path / "steps.py").write_text(STEPS.format(name=CAPTURE_RANGE, domain=CAPTURE_DOMAIN))
     flags = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--output=out"]

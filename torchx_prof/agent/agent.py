@@ -10,7 +10,7 @@ from torchx_prof.agent.backends.backend import End
 from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.recorder import Recorder
-from torchx_prof.agent.steps.counter import NEVER, StepClock, parse_windows
+from torchx_prof.agent.steps.counter import NEVER, StepCounter, parse_windows
 from torchx_prof.agent.steps.rounds import Rounds
 from torchx_prof.protocol import AgentConfig
 
@@ -26,7 +26,7 @@ class Agent:
         windows = parse_windows(config.steps)
         self._first_start = windows[0].start
         self._exit_at = windows[-1].stop if config.after == "exit" else NEVER
-        self.clock = StepClock(min(self.recorder.next_due(-1), self._exit_at), self._decide, self._report)
+        self.clock = StepCounter(min(self.recorder.next_due(-1), self._exit_at), self._decide, self._report)
         self._program_counts = False
         self._update_was_graphed = False
         self._ended = False

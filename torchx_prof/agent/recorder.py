@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 from torchx_prof.agent import gpu
 from torchx_prof.agent.backends.backend import Backend, Unavailable
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.config import launched_as
 from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.hooks.signals import SignalGuard
-from torchx_prof.agent.identity import launched_as
 from torchx_prof.agent.steps.counter import NEVER, Window, parse_windows
 from torchx_prof.protocol import AgentConfig
 

@@ -23,8 +23,8 @@ def _run_hidden_sitecustomize(home):
     # type: (str) -> None
     """Import the sitecustomize that Python would have found without this one."""
     ours = sys.modules.pop("sitecustomize")
-    places = [(i, entry) for i, entry in enumerate(sys.path) if os.path.abspath(entry) == home]
-    for index, _ in reversed(places):
+    entries = [(i, entry) for i, entry in enumerate(sys.path) if os.path.abspath(entry) == home]
+    for index, _ in reversed(entries):
         del sys.path[index]
     try:
         __import__("sitecustomize")
@@ -33,7 +33,7 @@ def _run_hidden_sitecustomize(home):
             raise
     finally:
         sys.modules.setdefault("sitecustomize", ours)
-        for index, entry in places:
+        for index, entry in entries:
             sys.path.insert(index, entry)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchx_prof.analysis.intervals import locate
+from torchx_prof.notation import KINETO_STEP, STEP_MARK
 from torchx_prof.traces.model import PROCESS_LANE, Events, Trace
 
 if TYPE_CHECKING:
     from torchx_prof.traces.model import Column
 
-_MARK = re.compile(r"(ProfilerStep#|(?:torchx_prof:)?step )(\d{1,18})")
 _EDGE_TOLERANCE = 0.2
 _STUB_SHARE = 0.05
 
@@ -47,7 +46,7 @@ class Steps:
 
 def mark_names(trace: Trace) -> Column:
     """For each name of the trace, whether it marks a step."""
-    return np.array([_MARK.fullmatch(name) is not None for name in trace.names], bool)
+    return np.array([STEP_MARK.fullmatch(name) is not None for name in trace.names], bool)
 
 
 def find_steps(trace: Trace, finished: Collection[int] | None = None) -> Steps:
@@ -58,9 +57,9 @@ def find_steps(trace: Trace, finished: Collection[int] | None = None) -> Steps:
     for start, end, name, lane in zip(
         *(c.tolist() for c in (marks.start, marks.end, marks.name, marks.lane)), strict=True
     ):
-        mark = _MARK.fullmatch(trace.names[name])
+        mark = STEP_MARK.fullmatch(trace.names[name])
         if mark and end > start:
-            found.append((start, end, int(mark[2]), (mark[1] == "ProfilerStep#", lane == PROCESS_LANE, lane)))
+            found.append((start, end, int(mark[2]), (mark[1] == KINETO_STEP, lane == PROCESS_LANE, lane)))
     # A program may mark steps too. Follow one series of marks: the profiler's, if it is there.
     sizes = Counter(series for *_, series in found)
     chosen = max(sizes, key=lambda series: (series[:2], sizes[series]), default=None)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-_MAX_RUNS = 6
+from torchx_prof.notation import RANK_SPAN, spans_of, spell_span
+
+_MAX_SPANS = 6
 
 
 def duration(ns: float) -> str:
@@ -26,14 +28,9 @@ def plural(count: int, noun: str) -> str:
 def number_list(noun: str, numbers: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-7, 12`. It stays short however many there are."""
     ordered = sorted(set(numbers))
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MAX_RUNS])
-    if more := sum(len(run) for run in runs[_MAX_RUNS:]):
+    spans = spans_of(ordered)
+    text = ", ".join(spell_span(span, RANK_SPAN) for span in spans[:_MAX_SPANS])
+    if more := sum(map(len, spans[_MAX_SPANS:])):
         text += f" and {more:,} more"
     return f"{noun}{'s' if len(ordered) > 1 else ''} {text}"
 

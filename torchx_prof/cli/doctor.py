@@ -7,7 +7,7 @@ import json
 
 from torchx_prof.cli.doctor_checks import run_checks
 from torchx_prof.cli.option_flags import add_option_flags, profile_from
-from torchx_prof.node.record import host_name
+from torchx_prof.host.network import host_name
 from torchx_prof.terminal import printable
 
 _OPTIONS = ("backend", "gpu_metrics", "trace", "nsys", "nsys_args", "out", "scratch", "config")

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host import scratch
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.node.metrics.gpu_metrics import Nvml
@@ -40,7 +40,7 @@ def run_checks(profile: Profile) -> Iterator[Check]:
     yield _slurm()
     yield _output(profile)
     yield _scratch(profile)
-    nvml = Nvml(Family(), 0, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    nvml = Nvml(ChildProcesses(), 0, os.environ.get("CUDA_VISIBLE_DEVICES"))
     nvml.close()
     yield _nvml(nvml)
     if profile.backend == "nsys":
@@ -153,7 +153,7 @@ def _kernels(folder: str, trial: Profile, why_not_launched: str) -> Check:
     if not traces_cuda(nsys_flags(trial, metrics=False)) and trial.backend == "nsys":
         return Check("kernels", "warning", "`trace` leaves CUDA out", "add cuda to `trace`")
     try:
-        from torchx_prof.report.load.paths import load_report
+        from torchx_prof.report.api import load_report
     except ImportError as error:
         return Check("kernels", "warning", f"counting them needs {error.name}", f"install {error.name} here")
     ranks = load_report(folder).job.ranks if RunDir(folder).holds_run() else []

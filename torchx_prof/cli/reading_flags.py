@@ -52,7 +52,7 @@ def load(paths: list[str], args: argparse.Namespace) -> Report:
     # No linear algebra is done, and a thread per core is slow to start, or refused, on a login node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     with _collector_paused(), progress_bar("Reading") as progress:
-        from torchx_prof.report.load.paths import load_report
+        from torchx_prof.report.api import load_report
 
         return load_report(
             *paths,

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 
 from torchx_prof.launch.job import Job, JobStatus
-from torchx_prof.options.values import spell_numbers
+from torchx_prof.notation import spell_numbers
 from torchx_prof.rundir.status import RankStatus
 from torchx_prof.terminal import printable
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import re
 from pathlib import Path
 
 from torchx_prof.cli.reading_flags import add_paths, add_reading_options, load, progress_bar
 from torchx_prof.errors import BadInput
+from torchx_prof.notation import RANK_SPAN, STEP_SPAN, parse_span
 from torchx_prof.terminal import say
 
 
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    ranks = _selection("--ranks", args.ranks, "-", "0,8-15")
-    steps = _selection("--steps", args.steps, ":", "10:12,20")
+    ranks = _selection("--ranks", args.ranks, RANK_SPAN, "0,8-15")
+    steps = _selection("--steps", args.steps, STEP_SPAN, "10:12,20")
     report = load(args.paths, args)
     from torchx_prof.report.render.timeline import write_timeline
 
@@ -37,15 +37,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _selection(option: str, text: str, separator: str, example: str) -> list[range] | None:
-    """As in the profile options, `8-15` includes its end and `10:12` does not."""
     if text == "all":
         return None
-    chosen = []
-    for part in text.split(","):
-        found = re.fullmatch(rf"(\d{{1,18}})(?:{separator}(\d{{1,18}}))?", part.strip())
-        if found:
-            stop = int(found[2]) + (separator == "-") if found[2] else int(found[1]) + 1
-            chosen.append(range(int(found[1]), stop))
-        if not found or not chosen[-1]:
-            raise BadInput(f"{option} is {text!r}. Give `all`, or a list such as {example}.")
-    return chosen
+    spans = [parse_span(part, separator) for part in text.split(",")]
+    if not all(spans):
+        raise BadInput(f"{option} is {text!r}. Give `all`, or a list such as {example}.")
+    return list(filter(None, spans))

@@ -15,7 +15,14 @@ from torchx_prof.host.stalls import StallWatch
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Family:
+def start_shielded(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a process that neither a cancel nor Ctrl-C reaches."""
+    options.setdefault("stdin", subprocess.DEVNULL)
+    with shielding():
+        return subprocess.Popen(command, start_new_session=True, **options)
+
+
+class ChildProcesses:
     def __init__(self) -> None:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self.orphan_codes: dict[int, int | None] = {}
@@ -27,9 +34,9 @@ class Family:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-        options.setdefault("stdin", subprocess.DEVNULL)
-        with shielding():
-            child = subprocess.Popen(command, start_new_session=True, **options)
+        return self.add(start_shielded(command, **options))
+
+    def add(self, child: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
         self._children[child.pid] = child
         self.stalls.watch([child.pid])
         return child

@@ -41,12 +41,12 @@ def candidates(given: str | None, env: Mapping[str, str]) -> list[str]:
     if given:
         # Sites name a job's own disk in a variable that exists only on the node.
         return [os.path.expanduser(string.Template(given).safe_substitute(env))]
-    places = (env.get("SLURM_TMPDIR"), env.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")
-    found = list(dict.fromkeys(filter(None, places)))
+    roots = (env.get("SLURM_TMPDIR"), env.get("TMPDIR"), "/tmp", "/var/tmp", "/dev/shm")
+    found = list(dict.fromkeys(filter(None, roots)))
     if not file_system(Path(found[0])).startswith(IN_MEMORY):
         return found
     # Files in memory count against the job's own, so a large trace could get the training killed.
-    disks = [place for place in found if not file_system(Path(place)).startswith(IN_MEMORY + NETWORKED)]
+    disks = [root for root in found if not file_system(Path(root)).startswith(IN_MEMORY + NETWORKED)]
     return list(dict.fromkeys([*(disk for disk in disks if free_mb(disk) >= ROOMY_MB), *found]))
 
 

@@ -17,7 +17,6 @@ from torchx_prof.errors import BadInput
 from torchx_prof.launch import requests, scripts, torchx_errors
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.options.profile import Profile, checked_profile
-from torchx_prof.plan import commands
 from torchx_prof.plan.job_plan import JobPlan, Replica
 from torchx_prof.plan.layout import Layout
 from torchx_prof.plan.notices import notices
@@ -94,7 +93,7 @@ def _pack(scheduler: str, dryrun_info: Any, layout: Layout, roles: list[Role]) -
     run_id = os.urandom(4).hex()
     out = out_path(layout.profile, f"prof-runs/{layout.name}-{run_id}")
     check_out(out)
-    group_of = {seat.role: seat.group_index for seat in layout.seats()}
+    group_of = {placement.role: placement.group_index for placement in layout.placements()}
     images: dict[int, str] = {}
     replicas = {}
     for role in roles:
@@ -109,24 +108,8 @@ def _pack(scheduler: str, dryrun_info: Any, layout: Layout, roles: list[Role]) -
         torchx_errors.explain_uncaught(request.cmd, out)
     for notice in notices(layout, getattr(request, "directives", None)):
         say(notice)
-    _warn_of_missing_scripts(roles, getattr(request, "job_dir", None) or ".")
-    _warn_of_repeated_launchers(
+    scripts.warn_of_missing_scripts(roles, getattr(request, "job_dir", None) or ".")
+    scripts.warn_of_repeated_launchers(
         [role for role in roles if layout.groups[group_of[role.name]].ranks_per_node > 1], layout.nodes
     )
     return request
-
-
-def _warn_of_missing_scripts(roles: list[Role], working_dir: str) -> None:
-    """No refusal: a container or a node's own disk may have them."""
-    named = dict.fromkeys(commands.python_script([role.entrypoint, *role.args]) for role in roles)
-    for script in filter(None, named):
-        if not os.path.exists(script) and not os.path.exists(os.path.join(working_dir, script)):
-            say(f"warning: there is no {script!r} here; unless the nodes have it, cancel and mend the path")
-
-
-def _warn_of_repeated_launchers(roles: list[Role], nodes: int) -> None:
-    for script in scripts.launcher_scripts(word for role in roles for word in (role.entrypoint, *role.args)):
-        say(
-            f"warning: {script!r} seems to start ranks of its own, and runs once for every rank of a node; "
-            f"if so, cancel and give the shape {nodes}x1"
-        )

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host import processes
-from torchx_prof.node.record import host_name
+from torchx_prof.host.network import host_name
 from torchx_prof.rundir import outcome, typed
 from torchx_prof.rundir.atomic import read_json
 from torchx_prof.rundir.claim import CREATED_FORMAT
@@ -222,7 +222,7 @@ class Job:
 
     def report(self) -> Report:
         """Of the windows saved so far."""
-        from torchx_prof.report.load.paths import load_report
+        from torchx_prof.report.api import load_report
 
         self._check_folder()
         return load_report(self.run_dir)

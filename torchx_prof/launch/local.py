@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from torchx_prof.host import processes
+from torchx_prof.host.network import host_name
 from torchx_prof.node.entry.start import manifest_of
-from torchx_prof.node.record import host_name
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.atomic import write_json
@@ -24,8 +24,11 @@ def start(request: Any, plan: JobPlan, keep_log_dir: bool) -> None:
     say(f"run folder: {run.path}")
     logs = Path(request.log_dir) if keep_log_dir else run.path / "logs"
     started = []
-    for seat in plan.layout.seats():
-        params, folder = request.role_params[seat.role][seat.replica], logs / seat.role / str(seat.replica)
+    for placement in plan.layout.placements():
+        params, folder = (
+            request.role_params[placement.role][placement.replica],
+            logs / placement.role / str(placement.replica),
+        )
         folder.mkdir(parents=True)
         env = {"PYTHONUNBUFFERED": "1", **os.environ}
         env |= {name: value.replace(request.log_dir, str(logs)) for name, value in params.env.items()}

@@ -10,7 +10,7 @@ import shlex
 from typing import Any
 
 from torchx_prof.errors import BadInput
-from torchx_prof.host import ports
+from torchx_prof.host import network
 from torchx_prof.host.runtime import python_command
 from torchx_prof.node.entry.planned import plan_variables
 from torchx_prof.node.entry.start import Start, manifest_of
@@ -85,14 +85,14 @@ def _for_slurm(stock: Any, plan: JobPlan) -> SlurmRequest:
 
 
 def _for_local(request: Any, plan: JobPlan) -> Any:
-    groups, seats = plan.layout.groups, list(plan.layout.seats())
-    stock = [request.role_params[seat.role][seat.replica] for seat in seats]
-    given = [plan.replicas[seat.role].env for seat in seats]
+    groups, placements = plan.layout.groups, list(plan.layout.placements())
+    stock = [request.role_params[placement.role][placement.replica] for placement in placements]
+    given = [plan.replicas[placement.role].env for placement in placements]
     visible = "CUDA_VISIBLE_DEVICES"
     splits_gpus = any(
         visible in params.env and visible not in env for params, env in zip(stock, given, strict=True)
     )
-    port = ports.free_port(random.SystemRandom().getrandbits(16), len(groups))
+    port = network.free_port(random.SystemRandom().getrandbits(16), len(groups))
     start = Start(
         "local_cwd", request.app_id, plan.out, 0, ["localhost"] * len(groups), port, None, splits_gpus
     )
@@ -102,8 +102,10 @@ def _for_local(request: Any, plan: JobPlan) -> Any:
         for role, replica in plan.replicas.items()
     }
     carried = plan_variables(dataclasses.replace(plan, replicas=replicas))
-    for seat, params in zip(seats, stock, strict=True):
-        params.args = python_command("node.planned", start.to_text(), str(seat.node), str(seat.local_rank))
+    for placement, params in zip(placements, stock, strict=True):
+        params.args = python_command(
+            "node.planned", start.to_text(), str(placement.node), str(placement.local_rank)
+        )
         # The role's variables are the program's alone: its PYTHONPATH must not reach the supervisor.
-        params.env = {k: v for k, v in params.env.items() if k not in replicas[seat.role].env} | carried
+        params.env = {k: v for k, v in params.env.items() if k not in replicas[placement.role].env} | carried
     return request

@@ -6,8 +6,8 @@ program with no signal blocked, and reports how it ended. It also sees whether a
 process or to the supervisor alone, so that the program gets each one once.
 """
 
+import contextlib
 import fcntl
-import json
 import os
 import select
 import signal
@@ -15,6 +15,7 @@ import socket
 import time
 
 from torchx_prof.host.processes import PASSED_ON
+from torchx_prof.json_lines import decode, encode
 
 MAX_DESCRIPTORS = 200
 # How far apart the processes of a task may get one broadcast signal.
@@ -49,7 +50,7 @@ def main(address: str) -> int:
 
 
 def _start(command: list[str], env: dict[str, str], descriptors: dict[int, int]) -> int:
-    # Out of the way first, so that placing one cannot overwrite another.
+    # Move them above every target number first, so that no dup2 overwrites one that is still needed.
     moved = {}
     for target, received in descriptors.items():
         moved[target] = fcntl.fcntl(received, fcntl.F_DUPFD_CLOEXEC, max(descriptors) + 1)
@@ -74,7 +75,7 @@ def _keep(link: socket.socket, pid: int) -> None:
     """Stays until the supervisor hangs up, since nsys ends its session when this process ends."""
     wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    # One that came while they were blocked came before the program was there to get it.
+    # Drop the pending signals: they were sent before the program started, so it has not had them.
     while signal.sigtimedwait(PASSED_ON, 0):
         pass
     seen: dict[int, float] = {}
@@ -117,11 +118,9 @@ def _read_line(link: socket.socket) -> dict:
             line += link.recv(waiting.find(b"\n") + 1 or len(waiting))
     except ConnectionError:
         return {}
-    return json.loads(line) if line.endswith(b"\n") else {}
+    return decode(line) or {}
 
 
 def _tell(link: socket.socket, **message: object) -> None:
-    try:  # noqa: SIM105 - contextlib would add to every rank's start-up
-        link.sendall(json.dumps(message).encode() + b"\n")
-    except ConnectionError:
-        pass
+    with contextlib.suppress(ConnectionError):
+        link.sendall(encode(**message))

@@ -13,20 +13,20 @@ import time
 from collections.abc import Mapping
 
 from torchx_prof.host import processes
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
 from torchx_prof.json_lines import LineReader, encode
 from torchx_prof.node import keeper
 
 
 class Program:
-    def __init__(self, family: Family) -> None:
+    def __init__(self, children: ChildProcesses) -> None:
         self.pid: int | None = None
         self.returncode: int | None = None  # negative for a signal
         self.error: str | None = None
         self.started = False
         self.keeper_was_killed = False
-        self._family = family
+        self._children = children
         self._descriptors = _inherited_descriptors()
         self._listen()
         self._link: socket.socket | None = None
@@ -44,7 +44,7 @@ class Program:
         """The environment that the keeper was given. None if `parent` ends first, or the time is up."""
         self.release()
         slow_at, deadline = time.monotonic() + 2, time.monotonic() + timeout_s
-        stalls = self._family.stalls
+        stalls = self._children.stalls
         stalls.stopped_nsys = None
         while parent.poll() is None and time.monotonic() < deadline and not stalls.stopped_nsys:
             if time.monotonic() > slow_at:
@@ -74,7 +74,7 @@ class Program:
         self._listener.close()
 
     def start_alone(self, command: list[str], env: Mapping[str, str]) -> None:
-        if self.await_keeper(self._family.start(self.keeper_command), timeout_s=600) is None:
+        if self.await_keeper(self._children.start(self.keeper_command), timeout_s=600) is None:
             raise ChildProcessError("the program's parent process did not start")
         self.start(command, env)
 
@@ -84,14 +84,14 @@ class Program:
         for message in self._reader.messages():
             if "pid" in message:
                 self.pid = message["pid"]
-                self._family.orphan_codes[message["pid"]] = None
+                self._children.orphan_codes[message["pid"]] = None
             else:
                 self.returncode, self.error = message["code"], message.get("error")
         self.keeper_was_killed = self._reader.ended and self.returncode is None
         if self.keeper_was_killed:
             # The program has become our child. It looks dead a moment before its last thread has ended.
-            self._family.reap()
-            code, pid = self._family.orphan_codes.get(self.pid or 0), self.pid
+            self._children.reap()
+            code, pid = self._children.orphan_codes.get(self.pid or 0), self.pid
             lives = pid and (processes.identity(pid) or processes.is_our_child(pid))
             self.returncode = code if code is not None or lives else -signal.SIGKILL
 
@@ -125,7 +125,7 @@ class Program:
             pid, uid, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             if uid == os.geteuid():
                 self._link, self._reader = link, LineReader(link.fileno())
-                self._family.stalls.watch([pid])
+                self._children.stalls.watch([pid])
             else:
                 link.close()
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Iterator
 
 from torchx_prof.host import processes
+from torchx_prof.host.network import host_name
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import RankStatus
 from torchx_prof.terminal import say
@@ -16,10 +16,6 @@ from torchx_prof.terminal import say
 _MOST_NOTES = 50
 # Thousands of ranks write to one file system, so mere progress is saved less and less often.
 _LONGEST_PAUSE_S = 300.0
-
-
-def host_name() -> str:
-    return socket.gethostname().partition(".")[0]
 
 
 def new_status(rank: int) -> RankStatus:

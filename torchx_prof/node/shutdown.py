@@ -35,7 +35,7 @@ class _Received(NamedTuple):
     steps_seen: int
 
 
-class Steering:
+class ShutdownPolicy:
     def __init__(self, task: Task, program: Program, record: RankRecord) -> None:
         self.cause: str | None = None  # why the program is being ended
         self.interrupted = False  # by a signal from outside

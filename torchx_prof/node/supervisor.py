@@ -11,15 +11,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.processes import PASSED_ON
-from torchx_prof.node import closing, last_lines, log_tail, signals, unrecorded
+from torchx_prof.node import closing, logs, signals
 from torchx_prof.node.capture import verdict
 from torchx_prof.node.capture.capture import Capture
 from torchx_prof.node.metrics.gpu_metrics import MetricsRequired
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord, new_status
-from torchx_prof.node.shutdown import Steering
+from torchx_prof.node.shutdown import ShutdownPolicy
 from torchx_prof.node.task import Task
 from torchx_prof.rundir import outcome
 from torchx_prof.terminal import say
@@ -58,11 +58,11 @@ class Supervisor:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._family = Family()
-        self._program = Program(self._family)
+        self._children = ChildProcesses()
+        self._program = Program(self._children)
         self._signals = signals.Signals()
         self._record = RankRecord(task.attempt, task.rank)
-        self._steering = Steering(task, self._program, self._record)
+        self._shutdown = ShutdownPolicy(task, self._program, self._record)
         self._capture: Capture | None = None
         self._lost: str | None = None  # why a rank that should be profiled is not
         self._pointer_to_log: str | None = None
@@ -71,7 +71,7 @@ class Supervisor:
         try:
             self._start()
         except (MetricsRequired, RunFailed) as error:
-            self._lost = self._steering.cause = str(error)
+            self._lost = self._shutdown.cause = str(error)
             self._record.say(f"error: {error}")
             self._program.returncode = 1
         except Exception as error:
@@ -82,8 +82,8 @@ class Supervisor:
         while self._program.returncode is None:
             self._wait()
             with self._isolate_profiler_errors():
-                self._steering.tick(self._capture)
-        returned, forced = self._program.returncode, self._steering.forced_code
+                self._shutdown.tick(self._capture)
+        returned, forced = self._program.returncode, self._shutdown.forced_code
         code = forced if forced is not None else returned if returned >= 0 else 128 - returned
         for stage in (self._record_ending, self._save, self._record_result, self._clean_up, self._close):
             with self._isolate_profiler_errors():
@@ -106,7 +106,7 @@ class Supervisor:
 
     def _try_capture(self, backend: str) -> str | None:
         try:
-            self._capture = Capture(self._task, self._family, self._record, self._program, backend)
+            self._capture = Capture(self._task, self._children, self._record, self._program, backend)
             self._capture.start()
         except Exception as error:
             self._drop_capture()
@@ -136,50 +136,50 @@ class Supervisor:
 
     def _wait(self) -> None:
         program = self._program
-        hurried = self._steering.cause or program.returncode is not None
+        hurried = self._shutdown.cause or program.returncode is not None
         sources = [self._signals.fd, *(program.waitable if program.returncode is None else [])]
         with self._isolate_profiler_errors():
             sources += self._capture.waitable if self._capture else []
         select.select(sources, [], [], 0.05 if hurried else 0.25)
-        self._family.reap()
+        self._children.reap()
         program.poll()
         with self._isolate_profiler_errors():
-            self._family.stalls.look(for_importers=bool(self._capture and self._capture.saving))
+            self._children.stalls.look(for_importers=bool(self._capture and self._capture.saving))
             if capture := self._capture:
                 stepped = capture.log.steps_seen != self._record.status.steps_seen
                 if capture.poll() or (stepped and self._record.progress_is_due()):
                     self._update_status()
         for number in self._signals.received():
             with self._isolate_profiler_errors():
-                self._steering.on_signal(number, self._capture)
+                self._shutdown.on_signal(number, self._capture)
             if number != signals.TIME_WARNING:
-                self._steering.pass_on(number)
+                self._shutdown.pass_on(number)
 
     def _record_ending(self, code: int) -> None:
-        steering, status, returned = self._steering, self._record.status, self._program.returncode or 0
+        shutdown, status, returned = self._shutdown, self._record.status, self._program.returncode or 0
         how = signals.ending(returned)
         if self._program.error:
             how = f"could not start ({self._task.command[0]}: {self._program.error})"
             self._record.say(f"error: the program {how}")
-        ended_ns = steering.killed_ns or time.time_ns()
+        ended_ns = shutdown.killed_ns or time.time_ns()
         with self._isolate_profiler_errors():
             if capture := self._capture:
                 capture.program_ended(f"the program {how}")
                 # One that a signal ended on its way out did not fail before the peer that brought the signal.
-                if not (steering.cause and returned < 0):
+                if not (shutdown.cause and returned < 0):
                     ended_ns = capture.log.exit_began_ns or ended_ns
                 if returned and capture.log.exception:
                     how += f" after an uncaught {capture.log.exception}"
-        how += steering.program_ended(returned)
-        if returned and not code and not steering.cause:
+        how += shutdown.program_ended(returned)
+        if returned and not code and not shutdown.cause:
             self._record.warn(f"after its last window, the program {how}")
-        if code and not steering.cause and not self._program.error:
-            self._pointer_to_log = log_tail.pointer_to_log()
-        status.exit_code, status.ending = code, steering.cause or (f"the program {how}" if code else None)
+        if code and not shutdown.cause and not self._program.error:
+            self._pointer_to_log = logs.pointer_to_log()
+        status.exit_code, status.ending = code, shutdown.cause or (f"the program {how}" if code else None)
         status.state = "saving"
         if code:
-            cause = steering.cause or f"rank {status.rank} {how}"
-            self._record_failure(outcome.Failure(status.rank, code, ended_ns, cause, steering.interrupted))
+            cause = shutdown.cause or f"rank {status.rank} {how}"
+            self._record_failure(outcome.Failure(status.rank, code, ended_ns, cause, shutdown.interrupted))
         self._update_status()
 
     def _record_failure(self, failure: outcome.Failure) -> None:
@@ -188,7 +188,7 @@ class Supervisor:
             return
         if self._task.batch_log is not None:
             with contextlib.suppress(OSError):
-                unrecorded.write_failure(self._task.batch_log, self._task.attempt.number, failure)
+                logs.write_failure(self._task.batch_log, self._task.attempt.number, failure)
 
     def _save(self, code: int) -> None:
         while self._capture and not self._capture.done:
@@ -197,7 +197,7 @@ class Supervisor:
     def _record_result(self, code: int) -> None:
         status = self._record.status
         status.exit_code, status.state = code, "ended"
-        if code and not self._steering.cause and (failure := self._steering.peer_failure()):
+        if code and not self._shutdown.cause and (failure := self._shutdown.peer_failure()):
             status.ending = f"{status.ending}, once {failure.cause}"
         self._update_status()
         if self._task.left_out is None and not self._lost and status.status != "complete":
@@ -207,16 +207,16 @@ class Supervisor:
     def _clean_up(self, code: int) -> None:
         self._program.release()
         try:
-            self._steering.leave()
+            self._shutdown.leave()
             self._drop_capture()
         finally:
-            self._family.end_strays()
+            self._children.end_strays()
 
     def _close(self, code: int) -> None:
         if self._task.reports_if_last:
             with self._record.writing():
                 closing.close_if_last(self._task.attempt, self._task.rank, self._task.world_size)
-            last_lines.wait_until_copied(self._record.status.logs)
+            logs.wait_until_copied(self._record.status.logs)
 
     def _update_status(self) -> None:
         status, capture, task = self._record.status, self._capture, self._task

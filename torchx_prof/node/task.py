@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from torchx_prof.notation import spell_numbers
 from torchx_prof.options.profile import Profile
-from torchx_prof.options.values import spell_numbers
 from torchx_prof.plan.nsys_flags import Flags
 from torchx_prof.rundir.held import HeldAttempt
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from torchx_prof import pci
 from torchx_prof.errors import RunFailed
+from torchx_prof.notation import pci_slot
 from torchx_prof.nsys.program import ask
 from torchx_prof.plan.nsys_flags import METRICS, Flags
 
@@ -86,14 +86,14 @@ def metrics_devices(nsys: str, known: Collection[str], addresses: Sequence[str] 
         return "cuda-visible"
     listing = ask(nsys, "profile", f"--{_metrics_flag(known)}=help", timeout=PROBE_TIMEOUT_S, tmpdir=tmpdir)
     usable, _, unusable = listing.partition("Some GPUs are not supported")
-    indices = {pci.slot(listed): index for index, listed in re.findall(rf"^\s*(\d+): .*{_PCI}", usable, re.M)}
+    indices = {pci_slot(listed): index for index, listed in re.findall(rf"^\s*(\d+): .*{_PCI}", usable, re.M)}
     for address in addresses:
-        if pci.slot(address) not in indices:
+        if pci_slot(address) not in indices:
             # Other jobs' GPUs are listed too, each with its own reason.
-            reasons = {pci.slot(listed): line for line, listed in re.findall(rf"(.*{_PCI}.*)", unusable)}
-            said = " ".join(reasons.get(pci.slot(address), listing).split())[:300]
+            reasons = {pci_slot(listed): line for line, listed in re.findall(rf"(.*{_PCI}.*)", unusable)}
+            said = " ".join(reasons.get(pci_slot(address), listing).split())[:300]
             raise RunFailed(counter_refusal(said) or f"nsys does not list the GPU at {address}: {said}")
-    return ",".join(indices[pci.slot(address)] for address in addresses)
+    return ",".join(indices[pci_slot(address)] for address in addresses)
 
 
 def counter_refusal(said: str) -> str | None:

@@ -10,16 +10,17 @@ import subprocess
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Protocol
 
 from torchx_prof.errors import RunFailed
 from torchx_prof.host import processes
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.json_lines import LineReader
-from torchx_prof.node.program import Program
+from torchx_prof.nsys import INJECTION_VARIABLE
 from torchx_prof.nsys.importer import has_content
 from torchx_prof.nsys.program import gist
+from torchx_prof.nsys.stop import start_nsys_stop
 from torchx_prof.plan.nsys_flags import Flags, spell
-from torchx_prof.protocol import INJECTION_VARIABLE
 
 _START_TIMEOUT_S = 180
 _STARTS = 3
@@ -32,14 +33,23 @@ _WITHOUT_PRELOAD = f'export {_PRELOAD}="$LD_PRELOAD"; unset LD_PRELOAD; exec "$@
 _SET_BY_SHELL = {"PWD", "OLDPWD", "SHLVL", "_", "IFS", "OPTIND", "PS1", "PS2", "PS4"}
 
 
+class Keeper(Protocol):
+    """The process that nsys launches. It starts the program later."""
+
+    @property
+    def keeper_command(self) -> list[str]: ...
+
+    def await_keeper(self, parent: subprocess.Popen[bytes], timeout_s: float) -> dict[str, str] | None: ...
+
+
 class NsysSession:
-    def __init__(self, nsys: str, folder: Path, family: Family, env: Mapping[str, str]) -> None:
+    def __init__(self, nsys: str, folder: Path, children: ChildProcesses, env: Mapping[str, str]) -> None:
         self.nsys = nsys
         self.folder = folder
         self.gave_up: str | None = None
         # Where the real program is. `nsys` may be a script that starts it.
         self.install_folder: str | None = None
-        self._family = family
+        self._children = children
         # Ranks that share a TMPDIR can get empty reports.
         self._env = {**env, "TMPDIR": str(folder)}
         self._said: collections.deque[bytes] = collections.deque(maxlen=40)
@@ -49,31 +59,31 @@ class NsysSession:
         self._streams: list[Path] = []  # of each window that nsys has begun to import
         folder.mkdir()
 
-    def launch(self, flags: Flags, program: Program) -> dict[str, str]:
+    def launch(self, flags: Flags, keeper: Keeper) -> dict[str, str]:
         """Start nsys and the keeper, and return the variables by which nsys attaches to a process."""
         # Its daemon dies now and then as it starts, whatever the flags.
         for _ in range(_STARTS - 1):
             try:
-                return self._launch_once(flags, program)
+                return self._launch_once(flags, keeper)
             except RunFailed:
                 if _DAEMON_LOST not in self.said:
                     raise
-        return self._launch_once(flags, program)
+        return self._launch_once(flags, keeper)
 
-    def _launch_once(self, flags: Flags, program: Program) -> dict[str, str]:
+    def _launch_once(self, flags: Flags, keeper: Keeper) -> dict[str, str]:
         self._name = f"torchx-prof-{os.urandom(6).hex()}"
         self._said.clear()
         own = {"output": str(self.folder / "report").replace("%", "%%"), "session-new": self._name}
         command = [self.nsys, "profile", *spell(flags | own), "/bin/sh", "-c", _WITHOUT_PRELOAD, "sh"]
-        self._process = self._family.start(
-            [*command, *program.keeper_command],
+        self._process = self._children.start(
+            [*command, *keeper.keeper_command],
             env=self._env,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
         assert self._process.stdout is not None
         self._output = LineReader(self._process.stdout.fileno())
-        found = program.await_keeper(self._process, _START_TIMEOUT_S)
+        found = keeper.await_keeper(self._process, _START_TIMEOUT_S)
         if found is None:
             self.kill()
             self.poll()
@@ -81,10 +91,10 @@ class NsysSession:
             for stream in self._streams_in_use():
                 stream.unlink(missing_ok=True)
             code = self._process.wait()
-            said = self._family.stalls.stopped_nsys or self.said
+            said = self._children.stalls.stopped_nsys or self.said
             raise RunFailed(said or f"it did not start the program (exit code {code})")
         ours = processes.nsys_processes()
-        self._family.stalls.watch(ours)
+        self._children.stalls.watch(ours)
         self._daemons = [pid for pid in ours if b"--start-agent" in processes.arguments_of(pid)]
         self.install_folder = os.path.dirname(found.get(INJECTION_VARIABLE, "")) or None
         if preload := found.pop(_PRELOAD, ""):
@@ -125,9 +135,7 @@ class NsysSession:
 
     def stop(self) -> None:
         """Save the open window, without the program's help."""
-        quiet = subprocess.DEVNULL
-        command = [self.nsys, "stop", f"--session={self._name}"]
-        self._stopper = self._family.start(command, env=self._env, stdout=quiet, stderr=quiet)
+        self._stopper = self._children.add(start_nsys_stop(self.nsys, self._name, self._env))
         self._stopped_at = time.monotonic()
 
     @property

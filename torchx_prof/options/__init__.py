@@ -1,1 +1,1 @@
-"""The profile options: their values, their layers, and the `Profile` that holds them."""
+"""The profile options: their values, their sources, and the `Profile` that holds them."""

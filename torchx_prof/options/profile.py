@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchx_prof.errors import BadInput
+from torchx_prof.notation import parse_windows, spell_numbers
 from torchx_prof.options import sources
 from torchx_prof.options.table import OPTIONS
-from torchx_prof.options.values import Numbers, spell_numbers
+from torchx_prof.options.values import Numbers
 from torchx_prof.rundir.folder import MOST_RANKS
 
 
@@ -48,7 +49,7 @@ class Profile:
     sbatch_args: list[str]
     srun_args: list[str]
     config: str | None
-    # Each option's layer: `default`, `file`, `env` or `flag`.
+    # Each option's source: `default`, `file`, `env` or `flag`.
     sources: dict[str, str] = field(init=False, compare=False, repr=False)
 
     def __init__(self, **options: object) -> None:
@@ -80,7 +81,8 @@ class Profile:
 
     @property
     def window_count(self) -> int:
-        return self.steps.count(",") + 1
+        """How many are planned at launch. `all` and `api` are one each."""
+        return len(parse_windows(self.steps)) or 1
 
     def check_fits(self, nodes: int, world_size: int) -> None:
         if world_size > MOST_RANKS:

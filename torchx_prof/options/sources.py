@@ -1,4 +1,4 @@
-"""Resolves each option through its layers: default < file < environment < argument."""
+"""Resolves each option from its sources: default < file < environment < argument."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def parse(name: str, value: object, origin: str = "") -> Any:
         raise BadInput(f"{name}={short.repr(value)}{origin}: {error}") from None
 
 
-def _layer(given: Mapping[str, object], origin: str = "") -> dict[str, Any]:
-    """None is unset. Anything else overrides the layers below, be it empty."""
+def _parse_all(given: Mapping[str, object], origin: str = "") -> dict[str, Any]:
+    """None is unset. Any other value, even an empty one, overrides the weaker sources."""
     for name in given:
         if name not in OPTIONS:
             raise BadInput(f"{name!r}{origin} is not an option; {suggestion(name.lower(), OPTIONS)}")
@@ -34,22 +34,22 @@ def _layer(given: Mapping[str, object], origin: str = "") -> dict[str, Any]:
 
 
 def resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Each option's value, and the layer that it came from."""
-    arguments = _layer(given)
+    """Each option's value, and the source that it came from."""
+    arguments = _parse_all(given)
     environment = {
         name: parse(name, os.environ[variable(name)], f" (from {variable(name)})")
         for name in OPTIONS
         if variable(name) in os.environ and name not in arguments
     }
     config = {**environment, **arguments}.get("config")
-    layers = {
+    sources = {
         "default": {name: parse(name, option.default) for name, option in OPTIONS.items()},
-        "file": _layer(_read_file(config), f" (in {config})") if config else {},
+        "file": _parse_all(_read_file(config), f" (in {config})") if config else {},
         "env": environment,
         "flag": arguments,
     }
-    resolved = {name: value for layer in layers.values() for name, value in layer.items()}
-    return resolved, {name: source for source, layer in layers.items() for name in layer}
+    resolved = {name: value for values in sources.values() for name, value in values.items()}
+    return resolved, {name: source for source, values in sources.items() for name in values}
 
 
 def _read_file(path: str) -> dict[str, Any]:

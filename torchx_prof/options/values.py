@@ -11,8 +11,10 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Literal
+
+from torchx_prof.notation import RANK_SPAN, STEP_SPAN, parse_span, spell_span
 
 Numbers = list[int] | Literal["all"]
 # Far more than any job has, and few enough to list.
@@ -111,23 +113,15 @@ def numbers(value: object) -> Numbers:
         return "all"
     found: set[int] = set()
     for item in items:
-        match = re.fullmatch(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?", item)
-        if not match:
+        if (span := parse_span(item, RANK_SPAN)) is None:
             raise ValueError(f"{item!r} is not a number from 0 or a range; write all, or a list like 0,8-15")
-        first, last = int(match[1]), int(match[2] or match[1])
+        first, last = span.start, span.stop - 1
         if first > last:
             raise ValueError(f"{item} is reversed; write {last}-{first}")
         if last > _HIGHEST_NUMBER:
             raise ValueError(f"{last} is outside any job; write all, or a list like 0,8-15")
-        found.update(range(first, last + 1))
+        found.update(span)
     return sorted(found)
-
-
-def spell_numbers(chosen: Sequence[int] | Literal["all"]) -> str:
-    if chosen == "all":
-        return "all"
-    runs = (list(run) for _, run in itertools.groupby(enumerate(chosen), lambda pair: pair[1] - pair[0]))
-    return ",".join(f"{run[0][1]}-{run[-1][1]}" if run[1:] else f"{run[0][1]}" for run in runs)
 
 
 def steps(value: object) -> str:
@@ -137,10 +131,9 @@ def steps(value: object) -> str:
         return items[0]
     windows = []
     for item in items or [""]:
-        match = re.fullmatch(r"([0-9]{1,18})\s*:\s*([0-9]{1,18})", item)
-        if not match:
+        if STEP_SPAN not in item or (span := parse_span(item, STEP_SPAN)) is None:
             raise ValueError(forms)
-        start, stop = int(match[1]), int(match[2])
+        start, stop = span.start, span.stop
         if start > stop:
             raise ValueError(f"{item} is reversed; write {stop}:{start}")
         if start == stop:
@@ -150,7 +143,7 @@ def steps(value: object) -> str:
     for (start, stop), (later, last) in itertools.pairwise(windows):
         if later < stop:
             raise ValueError(f"{start}:{stop} and {later}:{last} overlap; write {start}:{max(stop, last)}")
-    return ",".join(f"{start}:{stop}" for start, stop in windows)
+    return ",".join(spell_span(range(*bounds), STEP_SPAN) for bounds in windows)
 
 
 def words(value: object) -> list[str]:

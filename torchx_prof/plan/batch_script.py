@@ -93,7 +93,7 @@ def batch_script(
     unbound: bool,
 ) -> str:
     """`python` is the command that runs a module of ours, given our code's path and the module's name."""
-    first = next(plan.layout.seats())
+    first = next(plan.layout.placements())
     directives = {
         # torchx reads the job's name as a replica's, and follows that one's log.
         "job-name": f"{first.role}-{first.replica}",

@@ -1,4 +1,4 @@
-"""Which rank sits where, and in which role. The rewrite and every supervisor read the same seats."""
+"""Each rank's node and role. The rewrite and every supervisor read the same placements."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Group:
     default_cpus: bool = False  # nobody has said how many
 
 
-class Seat(NamedTuple):
+class RankPlacement(NamedTuple):
     rank: int
     node: int
     local_rank: int
@@ -58,7 +58,7 @@ class Layout:
     def world_size(self) -> int:
         return sum(group.nodes * group.ranks_per_node for group in self.groups)
 
-    def seats(self) -> Iterator[Seat]:
+    def placements(self) -> Iterator[RankPlacement]:
         """In the order of the global ranks, which run through the groups and fill one node at a time."""
         ranks = range(self.world_size) if self.profile.ranks == "all" else set(self.profile.ranks)
         nodes = range(self.nodes) if self.profile.metrics_nodes == "all" else set(self.profile.metrics_nodes)
@@ -79,7 +79,9 @@ class Layout:
                     if group.chosen and rank in ranks:
                         duty = "metrics" if needs_collector else "profiled"
                         needs_collector = False
-                    yield Seat(rank, node, local_rank, index, group_node, duty, roles[duty], filled[duty])
+                    yield RankPlacement(
+                        rank, node, local_rank, index, group_node, duty, roles[duty], filled[duty]
+                    )
                     filled[duty] += 1
                     rank += 1
                 node += 1

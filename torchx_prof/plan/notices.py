@@ -24,7 +24,7 @@ def notices(layout: Layout, directives: Mapping[str, str | None] | None) -> Iter
                     f"warning: this GPU job takes the default of {group.cpus} CPUs a node, which can starve "
                     "its data loaders and skew the profile; give --cpu (cpus_per_node) as for the real job"
                 )
-    profiled = {seat.group_index for seat in layout.seats() if seat.duty != "unprofiled"}
+    profiled = {placement.group_index for placement in layout.placements() if placement.duty != "unprofiled"}
     if not profiled:
         yield "warning: `ranks` or `roles` is empty, so the job runs unprofiled"
     for group in (layout.groups[index] for index in sorted(profiled)):

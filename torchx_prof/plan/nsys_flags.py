@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE
 from torchx_prof.options.nsys_args import by_name
 from torchx_prof.options.profile import Profile
-from torchx_prof.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE
 
 Flags = dict[str, str | None]
 METRICS = "gpu-metrics-devices"

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from torchx.specs import AppDef, Role
 
 from torchx_prof.errors import BadInput
+from torchx_prof.notation import spell_numbers
 from torchx_prof.options.profile import Profile
 from torchx_prof.options.slurm_args import asks_for_cpus, asks_for_gpus
-from torchx_prof.options.values import spell_numbers, suggestion
+from torchx_prof.options.values import suggestion
 from torchx_prof.plan import commands, torchrun
 from torchx_prof.plan.layout import Duty, Group, Layout
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
@@ -41,7 +42,9 @@ def rewrite(app: AppDef, profile: Profile) -> tuple[AppDef, Layout]:
     profile.check_fits(layout.nodes, layout.world_size)
     _check_chosen_ranks(layout)
 
-    replicas = Counter((seat.group_index, seat.duty, seat.role) for seat in layout.seats())
+    replicas = Counter(
+        (placement.group_index, placement.duty, placement.role) for placement in layout.placements()
+    )
     roles = [_role(originals[index], profile, duty, name, n) for (index, duty, name), n in replicas.items()]
     for name, uses in Counter(role.name for role in roles).items():
         if uses > 1:
@@ -66,7 +69,9 @@ def _check_names(app: AppDef, profile: Profile) -> None:
 def _check_chosen_ranks(layout: Layout) -> None:
     ranks = layout.profile.ranks
     if ranks != "all":
-        chosen = [seat.rank for seat in layout.seats() if layout.groups[seat.group_index].chosen]
+        chosen = [
+            placement.rank for placement in layout.placements() if layout.groups[placement.group_index].chosen
+        ]
         if outside := sorted(set(ranks).difference(chosen)):
             raise BadInput(
                 f"ranks={spell_numbers(ranks)!r}: rank {outside[0]} is in a role that `roles` leaves out. "

@@ -13,7 +13,7 @@ import msgspec
 from torchx_prof.analysis.findings.diagnose import find_findings
 from torchx_prof.analysis.job.clocks import Clocks
 from torchx_prof.analysis.job.matching import match_collectives
-from torchx_prof.analysis.job.model import Job, median_cost
+from torchx_prof.analysis.job.model import JobSummary, median_cost
 from torchx_prof.analysis.job.stragglers import MIN_STEPS, find_stragglers, waits_per_step
 from torchx_prof.analysis.job.tables import JobAverage, job_averages, rank_entries
 from torchx_prof.analysis.units import duration, number_list, percent, plural, shortened
@@ -37,7 +37,7 @@ class Report:
     def __init__(self, loaded: Loaded) -> None:
         self.loaded = loaded
         self.name = loaded.name
-        self.job = job = Job(loaded.ranks)
+        self.job = job = JobSummary(loaded.ranks)
         self._matches = match_collectives(job)
         self.waits = waits_per_step(job, self._matches)
         self.ranks = [entry for rank in job.ranks for entry in rank_entries(job, rank)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchx_prof.summary.model import Window
+from torchx_prof.summary.model import WindowSummary
 from torchx_prof.traces.model import Unreadable
 
 FORMAT = 1
@@ -24,10 +24,10 @@ class Summary(msgspec.Struct, tag_field="kind", tag="torchx_prof.summary"):
     format: int
     rank: int
     host: str
-    processes: list[Window]
+    processes: list[WindowSummary]
 
 
-def encode(rank: int, host: str, processes: list[Window]) -> bytes:
+def encode(rank: int, host: str, processes: list[WindowSummary]) -> bytes:
     return gzip.compress(msgspec.json.encode(Summary(FORMAT, rank, host, processes)), 6, mtime=0)
 
 
@@ -45,7 +45,7 @@ def read(path: Path) -> Summary:
     return summary
 
 
-def _is_consistent(window: Window) -> bool:
+def _is_consistent(window: WindowSummary) -> bool:
     count = len(window.steps)
     per_step = [
         *window.range_ns.values(),

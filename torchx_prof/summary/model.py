@@ -94,7 +94,7 @@ class Metrics(Struct):
     series: dict[str, list[float | None]]  # means of equal slices of that time
 
 
-class Window(Struct, kw_only=True):
+class WindowSummary(Struct, kw_only=True):
     source: str
     pid: int
     rank: int | None  # as the trace states it

@@ -19,7 +19,7 @@ def main(run_dir: str, attempt: str) -> int:
         if all(status.status == "not_profiled" for status in run.attempt(int(attempt)).statuses()):
             text = "torchx-prof: no rank was profiled"
         else:
-            from torchx_prof.report.load.paths import load_report
+            from torchx_prof.report.api import load_report
 
             report = load_report(run.path, attempt=int(attempt))
             text = f"{str(report).rstrip()}\n\ntorchx-prof: to see it again: {by_hand}"

@@ -9,7 +9,7 @@ import sqlite3
 from pathlib import Path
 from typing import NamedTuple
 
-from torchx_prof.protocol import CAPTURE_RANGE
+from torchx_prof.notation import CAPTURE_RANGE, KINETO_STEP, NVTX_STEP, STEP_MARK
 
 _CUDA_TABLES = ("KERNEL", "GRAPH_TRACE", "MEMCPY", "MEMSET", "RUNTIME")
 _OTHER_TABLES = ("OSRT_API", "COMPOSITE_EVENTS", "MPI_COLLECTIVES_EVENTS", "MPI_P2P_EVENTS")
@@ -20,7 +20,7 @@ _CHUNK = 2**22
 class Count(NamedTuple):
     events: int
     cuda_events: int
-    steps: set[int]  # with a mark that ends
+    steps: set[int]  # those whose mark has an end
     has_counters: bool = False
     complaints: str = ""
 
@@ -43,8 +43,8 @@ def count_nsys(database: Path) -> Count:
                 f"LEFT JOIN StringIds ON id = textId WHERE eventType IN {_MARKS_AND_RANGES} GROUP BY name"
             ):
                 events += 0 if name == CAPTURE_RANGE else count
-                if ended and (mark := re.fullmatch(r"step ([0-9]+)", name or "")):
-                    steps.add(int(mark[1]))
+                if ended and (mark := STEP_MARK.fullmatch(name or "")) and mark[1] == NVTX_STEP:
+                    steps.add(int(mark[2]))
         complaints = ""
         if "DIAGNOSTIC_EVENT" in tables:
             said = db.execute("SELECT DISTINCT text FROM DIAGNOSTIC_EVENT WHERE severity IN (2, 3)")
@@ -62,5 +62,5 @@ def count_kineto(trace: Path) -> Count:
             text, _, rest = (rest + chunk).rpartition(b",") if chunk else (rest, b"", b"")
             events += len(re.findall(rb'"cat": ?"(?!Trace")', text))
             cuda += len(re.findall(rb'"cat": ?"(?:kernel|gpu_memcpy|gpu_memset|cuda_runtime)"', text))
-            steps.update(map(int, re.findall(rb'"ProfilerStep#([0-9]+)"', text)))
+            steps.update(map(int, re.findall(b'"%s([0-9]+)"' % KINETO_STEP.encode(), text)))
     return Count(events, cuda, steps)

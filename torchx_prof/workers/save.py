@@ -18,10 +18,10 @@ from pathlib import Path
 from torchx_prof.errors import RunFailed
 from torchx_prof.host.scratch import trouble
 from torchx_prof.json_lines import tell_supervisor
-from torchx_prof.node.capture.save_order import SaveOrder
+from torchx_prof.node.capture.save_queue import SaveOrder
+from torchx_prof.notation import spell_numbers
 from torchx_prof.nsys.importer import import_stream
 from torchx_prof.nsys.program import export_sqlite
-from torchx_prof.options.values import spell_numbers
 from torchx_prof.rundir.atomic import replacing
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import FileKind, RunFile, Status, WindowStatus

@@ -16,6 +16,7 @@ import time
 from typing import BinaryIO
 
 import torchx_prof
+from torchx_prof.notation import STEP_SPAN, spell_span
 
 _LIMIT_S = 600
 _EXIT_WAIT_S = 60
@@ -42,7 +43,7 @@ class AveragesLog:
         trace, self._trace = self._trace, None
         if trace is None:
             return
-        span = f"steps {steps.start}:{steps.stop}" if steps else "no whole step"
+        span = f"steps {spell_span(steps, STEP_SPAN)}" if steps else "no whole step"
         thread = threading.Thread(target=_log_tables, args=(trace, f"rank {rank}, {span}"), daemon=True)
         try:
             thread.start()

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from torchx_prof.notation import KINETO_STEP
+
 _EVENT = (
     rb'"cat": "%s",\s*"name": "(?P<name>%s)",\s*"pid": (?P<pid>\d+),\s*"tid": (?P<tid>\d+),'
     rb'\s*"ts": (?P<ts>[\d.]+),\s*"dur": (?P<dur>[\d.]+)'
@@ -86,9 +88,9 @@ def _copy(text: mmap.mmap, edits: list[_Edit], path: str) -> None:
 def _edits(text: mmap.mmap, unfinished_step: int | None) -> Iterator[_Edit]:
     yield from ((match.span(), rb"\u") for match in re.finditer(_ESCAPE.encode(), text))
     ranges = _find(_RANGE, text)
-    steps = [event for event in ranges if event.match["name"].startswith(b"ProfilerStep#")]
+    steps = [event for event in ranges if event.match["name"].startswith(KINETO_STEP.encode())]
     for step in steps:
-        if step.match["name"].decode() == f"ProfilerStep#{unfinished_step}":
+        if step.match["name"].decode() == f"{KINETO_STEP}{unfinished_step}":
             yield step.match.span("name"), b"unfinished step %d" % (unfinished_step or 0)
     # Perfetto cannot draw two ranges on one track unless one holds the other.
     backward = {event for event in ranges if event.match["name"].startswith(b"backward ")}

@@ -12,7 +12,7 @@ import functools
 import os
 from collections.abc import Callable
 
-from torchx_prof.protocol import INJECTION_VARIABLE
+from torchx_prof.nsys import INJECTION_VARIABLE
 
 # As they were when Python started.
 variables = dict(os.environ)

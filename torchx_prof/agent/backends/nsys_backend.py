@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import signal
 import subprocess
 import threading
 
@@ -17,9 +16,11 @@ from torchx_prof.agent.backends.nvtx import Nvtx
 from torchx_prof.agent.backends.peers import Peers
 from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.hooks import endings
-from torchx_prof.agent.hooks.signals import GUARDED
 from torchx_prof.agent.steps.counter import Window
-from torchx_prof.protocol import CAPTURE_DOMAIN, CAPTURE_RANGE, INJECTION_VARIABLE, AgentConfig
+from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE, NVTX_STEP
+from torchx_prof.nsys import INJECTION_VARIABLE
+from torchx_prof.nsys.stop import start_nsys_stop
+from torchx_prof.protocol import AgentConfig
 
 # Steps can be shorter than nsys's start. A window waits for the rest of it, up to this long.
 _START_WAIT_S = 10.0
@@ -70,7 +71,7 @@ class NsysBackend:
     def begin_step(self, step: int) -> None:
         if not self._calls.busy:
             # Not push and pop: a step ends inside whatever ranges the program pushed around its optimizer.
-            self._step = self._nvtx.start(b"step %d" % step)
+            self._step = self._nvtx.start(f"{NVTX_STEP}{step}".encode())
 
     def end_step(self) -> None:
         if self._step is not None:
@@ -157,15 +158,6 @@ def _stop_session() -> None:
     variables = nsys_attachment.variables
     nsys = os.path.join(os.path.dirname(variables[INJECTION_VARIABLE]), "nsys")
     env = {"TMPDIR": variables.get("NSYS_AGENT_TMP_DIR", "/tmp"), "HOME": variables.get("HOME", "/")}
-    command = [nsys, "stop", f"--session={variables['NSYS_PROFILING_SESSION_ID']}"]
-    quiet = subprocess.DEVNULL
-    # It inherits the mask. Signalled, it would delete the capture, and srun sends TERM more than once.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, GUARDED)
-    try:
-        stopper = subprocess.Popen(
-            command, env=env, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    stopper = start_nsys_stop(nsys, variables["NSYS_PROFILING_SESSION_ID"], env)
     with contextlib.suppress(subprocess.TimeoutExpired):
         stopper.wait(_STOP_WAIT_S)

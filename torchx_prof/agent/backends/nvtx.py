@@ -11,7 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint16, c_ui
 from typing import Any
 
 from torchx_prof.agent.backends.nsys_attachment import forked
-from torchx_prof.protocol import INJECTION_VARIABLE
+from torchx_prof.nsys import INJECTION_VARIABLE
 
 # Numbers from the NVTX 3 ABI. The tool fills in one table of function pointers for each module.
 _VERSION = 3

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from torchx_prof.agent.backends.backend import Unavailable
 from torchx_prof.agent.channel import Channel
+from torchx_prof.host import processes
 
 _WAIT_S = 60.0
 _HURRIED_WAIT_S = 3.0
@@ -59,7 +60,7 @@ class Peers:
 
     def _members(self) -> list[int]:
         names = (name.partition(".") for name in os.listdir(self._folder))
-        return [int(pid) for kind, _, pid in names if kind == "member" and _running(int(pid))]
+        return [int(pid) for kind, _, pid in names if kind == "member" and processes.identity(int(pid))]
 
     def _all_done(self, window: int) -> bool:
         # A parent that built an optimizer is waiting for its children, not training beside them.
@@ -86,11 +87,3 @@ class Peers:
 
     def _create(self, name: str) -> None:
         os.close(os.open(os.path.join(self._folder, name), os.O_CREAT, 0o600))
-
-
-def _running(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[0] != b"Z"
-    except (OSError, IndexError):
-        return False

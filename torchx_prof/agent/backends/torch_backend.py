@@ -14,9 +14,10 @@ from torchx_prof.agent.backends import averages, kineto_file
 from torchx_prof.agent.backends.backend import End, Unavailable
 from torchx_prof.agent.backends.memory_history import MemoryHistory
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.config import launched_as
 from torchx_prof.agent.hooks import endings
-from torchx_prof.agent.identity import launched_as
 from torchx_prof.agent.steps.counter import Window
+from torchx_prof.notation import KINETO_STEP
 from torchx_prof.protocol import AgentConfig
 
 # The program's own profilers that are running, by id(). Kineto has room for one, and they come first.
@@ -79,8 +80,7 @@ class TorchBackend:
 
     def begin_step(self, step: int) -> None:
         self._unfinished_step = step
-        # The name by which HTA and other readers of these traces know a step.
-        self._end_step = self.free_range(f"ProfilerStep#{step}")
+        self._end_step = self.free_range(f"{KINETO_STEP}{step}")
 
     def end_step(self) -> None:
         if self._end_step is not None:

@@ -69,8 +69,8 @@ class LayerProbes:
         models = self._models_by_name[layer.name]
         if layer.model not in models:
             models.append(layer.model)
-        place = models.index(layer.model)
-        return f"{layer.name}#{place + 1}" if place else layer.name
+        number = models.index(layer.model)
+        return f"{layer.name}#{number + 1}" if number else layer.name
 
     def _find(self) -> None:
         self._layers = find_layers()

@@ -24,7 +24,7 @@ def parse_windows(steps: str) -> list[Window]:
     return [Window(number, int(start), int(stop)) for number, (start, stop) in enumerate(bounds)]
 
 
-class StepClock:
+class StepCounter:
     """`decide(step)` is called as a due step begins, and returns the next step that is due."""
 
     def __init__(self, due: int, decide: Callable[[int], int], report: Callable[[int], None]) -> None:

@@ -10,7 +10,7 @@ from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration, number_list, percent
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import Job
+    from torchx_prof.analysis.job.model import JobSummary
 
 
 class Finding(Struct):
@@ -22,10 +22,10 @@ class Finding(Struct):
     evidence: dict[str, float | str | None]
 
 
-class Loss:
+class LostTime:
     """Some ranks lose `lost_ns` in each step."""
 
-    def __init__(self, job: Job, ranks: list[int], lost_ns: int) -> None:
+    def __init__(self, job: JobSummary, ranks: list[int], lost_ns: int) -> None:
         self._job = job
         self._ranks = sorted(ranks)
         self._lost_ns = lost_ns

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from torchx_prof import pci
-from torchx_prof.analysis.findings.finding import Finding, Loss
+from torchx_prof.analysis.findings.finding import Finding, LostTime
 from torchx_prof.analysis.names import MATRIX_KERNEL, PLAIN_FP32_KERNEL
 from torchx_prof.analysis.steps import median
+from torchx_prof.notation import pci_slot
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import Job
+    from torchx_prof.analysis.job.model import JobSummary
     from torchx_prof.summary.model import Device, Metrics
 
 _MATRIX_SHARE_OF_STEP = 0.15
@@ -24,12 +24,12 @@ _THROTTLED_PCT = 10
 _CLOCK_DROP = 0.10
 
 
-def hardware_findings(job: Job) -> list[Finding]:
+def hardware_findings(job: JobSummary) -> list[Finding]:
     sampled = _metrics_by_rank(job)
     return [*_idle_tensor_cores(job, sampled), *_throttling(job, sampled)]
 
 
-def _metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
+def _metrics_by_rank(job: JobSummary) -> dict[int, list[Metrics]]:
     """One rank samples all GPUs of its host. This hands each rank those of its own GPU."""
     sampled: dict[object, list[Metrics]] = defaultdict(list)
     for rank in job.ranks:
@@ -46,7 +46,7 @@ def _metrics_by_rank(job: Job) -> dict[int, list[Metrics]]:
 def _same_gpu(device: Device, metrics: Metrics) -> bool:
     """Device numbers differ between processes that see different GPUs, so they are the last resort."""
     if device.pci and metrics.pci:
-        return pci.slot(device.pci) == pci.slot(metrics.pci)
+        return pci_slot(device.pci) == pci_slot(metrics.pci)
     return device.device == metrics.device
 
 
@@ -55,7 +55,7 @@ def _mean(metrics: list[Metrics], name: str) -> float | None:
     return fmean(values) if values else None
 
 
-def _idle_tensor_cores(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
+def _idle_tensor_cores(job: JobSummary, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
     """The time is that of the matrix kernels concerned: the most that could be won."""
     verdicts: dict[tuple[re.Pattern[str], str], bool] = {}
     at_stake, activity = {}, []
@@ -82,21 +82,21 @@ def _idle_tensor_cores(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[
             activity += [(sm or 0.0, tensor or 0.0)] if measured_idle else []
     if not at_stake:
         return
-    loss = Loss(job, list(at_stake), median(at_stake.values()))
-    text, sm, tensor = f"fp32 matrix kernels that cannot use them take {loss.amount}", None, None
+    lost_time = LostTime(job, list(at_stake), median(at_stake.values()))
+    text, sm, tensor = f"fp32 matrix kernels that cannot use them take {lost_time.amount}", None, None
     if activity:
         sm, tensor = (round(fmean(column), 1) for column in zip(*activity, strict=True))
-        text = f"{tensor}% active against {sm}% for the SMs, while matrix work takes {loss.amount}"
-    yield loss.finding(
+        text = f"{tensor}% active against {sm}% for the SMs, while matrix work takes {lost_time.amount}"
+    yield lost_time.finding(
         "idle_tensor_cores",
-        f"Idle tensor cores{loss.where}: {text}.",
+        f"Idle tensor cores{lost_time.where}: {text}.",
         'Try bf16 autocast or `torch.set_float32_matmul_precision("high")`, and sizes divisible by 8.',
         sm_active_pct=sm,
         tensor_active_pct=tensor,
     )
 
 
-def _throttling(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
+def _throttling(job: JobSummary, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
     """The time is what compute would save at the highest clock seen in the job."""
     peak = max((entry.peak_clock_mhz or 0 for metrics in sampled.values() for entry in metrics), default=0)
     lost, clocks, shares, reasons = {}, [], [], set()
@@ -113,13 +113,15 @@ def _throttling(job: Job, sampled: dict[int, list[Metrics]]) -> Iterator[Finding
             reasons |= {reason for entry in metrics for reason in entry.throttle_reasons}
     if not lost:
         return
-    loss = Loss(job, list(lost), median(lost.values()))
+    lost_time = LostTime(job, list(lost), median(lost.values()))
     share, clock = round(fmean(shares)) if shares else None, round(fmean(clocks)) if clocks else None
     facts = [f"NVML reports {' and '.join(sorted(reasons))} in {share}% of samples"] if shares else []
-    facts += [f"the clock averages {clock} of {peak:.0f} MHz, which costs {loss.amount}"] if clocks else []
-    yield loss.finding(
+    facts += (
+        [f"the clock averages {clock} of {peak:.0f} MHz, which costs {lost_time.amount}"] if clocks else []
+    )
+    yield lost_time.finding(
         "throttling",
-        f"Throttling{loss.where}: {'; '.join(facts)}.",
+        f"Throttling{lost_time.where}: {'; '.join(facts)}.",
         "Check the power limit and cooling with `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`.",
         throttled_pct=share,
         sm_clock_mhz=clock,

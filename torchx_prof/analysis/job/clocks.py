@@ -10,16 +10,16 @@ from torchx_prof.analysis.steps import median
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.matching import Match
-    from torchx_prof.analysis.job.model import Job
-    from torchx_prof.summary.model import Window
+    from torchx_prof.analysis.job.model import JobSummary
+    from torchx_prof.summary.model import WindowSummary
 
-_Evidence = tuple["Window", "Window", list[int]]
+_Evidence = tuple["WindowSummary", "WindowSummary", list[int]]
 
 
 class Clocks:
     """Each window has a correction of its own, because clocks drift over a long job."""
 
-    def __init__(self, job: Job, matches: list[Match]) -> None:
+    def __init__(self, job: JobSummary, matches: list[Match]) -> None:
         self._origins: dict[int, int] = {}
         links = _links(_collective_ends(matches))
         self.basis = "collectives" if links else "host clocks"
@@ -29,7 +29,7 @@ class Clocks:
             if id(window) not in self._origins:
                 self._spread(id(window), window.origin_ns, links)
 
-    def origin_ns(self, window: Window) -> int:
+    def origin_ns(self, window: WindowSummary) -> int:
         """The window's time 0, as Unix time on the clock of the lowest rank that it is linked to."""
         return self._origins[id(window)]
 
@@ -62,7 +62,7 @@ def _collective_ends(matches: list[Match]) -> Iterator[_Evidence]:
             yield match.windows[0], window, leads
 
 
-def _step_ends(job: Job) -> Iterator[_Evidence]:
+def _step_ends(job: JobSummary) -> Iterator[_Evidence]:
     """Rougher, so it is not used where all ranks read one host's clock."""
     hosts = {rank.host for rank in job.ranks if rank.windows}
     if not job.marked or (len(hosts) == 1 and None not in hosts):

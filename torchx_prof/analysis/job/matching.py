@@ -1,4 +1,4 @@
-"""Finds the same collective on each rank by its place in the step, never by a clock."""
+"""Finds the same collective on each rank by its position in the step, never by a clock."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import Job, StepKey
-    from torchx_prof.summary.model import Collectives, Window
+    from torchx_prof.analysis.job.model import JobSummary, StepKey
+    from torchx_prof.summary.model import Collectives, WindowSummary
     from torchx_prof.traces.model import Column
 
 
@@ -20,14 +20,16 @@ class Match:
 
     step: StepKey
     ranks: list[int]
-    windows: list[Window]
+    windows: list[WindowSummary]
     start: Column  # on each rank's own clock
     duration: Column
 
 
-def match_collectives(job: Job) -> list[Match]:
+def match_collectives(job: JobSummary) -> list[Match]:
     """Where a trace names no group, ranks that make as many calls of an operation in a step form one."""
-    found: dict[tuple[StepKey, str, str, int], list[tuple[int, Window, Collectives]]] = defaultdict(list)
+    found: dict[tuple[StepKey, str, str, int], list[tuple[int, WindowSummary, Collectives]]] = defaultdict(
+        list
+    )
     for rank, steps in job.steps.items():
         keys = {(id(step.window), step.position): key for key, step in steps.items()}
         for window in {id(step.window): step.window for step in steps.values()}.values():

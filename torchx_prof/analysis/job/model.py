@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torchx_prof.analysis.steps import distorted_edges, median
-from torchx_prof.summary.model import Metrics, StepCost, Window
+from torchx_prof.summary.model import Metrics, StepCost, WindowSummary
 
 # A step's number, and how often the rank has used that number before.
 StepKey = tuple[int | None, int]
@@ -22,7 +22,7 @@ class Rank:
     status: str = "complete"
     reason: str | None = None
     exit_code: int | None = None
-    windows: list[Window] = field(default_factory=list)
+    windows: list[WindowSummary] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     metrics: list[Metrics] = field(default_factory=list)
     metrics_reason: str | None = None
@@ -30,7 +30,7 @@ class Rank:
 
 
 class RankStep(NamedTuple):
-    window: Window
+    window: WindowSummary
     position: int  # in the window's steps
 
     @property
@@ -56,7 +56,7 @@ def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
     return steps
 
 
-class Job:
+class JobSummary:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
         self.steps = {
@@ -96,7 +96,7 @@ class Job:
                 return {rank: steps for rank, steps in chosen.items() if steps}
         return {}
 
-    def first_steady_window(self, rank: int) -> Window:
+    def first_steady_window(self, rank: int) -> WindowSummary:
         return next(iter(self.steady[rank].values())).window
 
     def per_rank(self, figure: Callable[[RankStep], int]) -> dict[int, int]:

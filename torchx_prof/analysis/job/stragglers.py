@@ -19,7 +19,7 @@ from torchx_prof.analysis.job.matching import Match, linked_groups
 from torchx_prof.analysis.steps import median
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import Job, RankStep, StepKey
+    from torchx_prof.analysis.job.model import JobSummary, RankStep, StepKey
     from torchx_prof.traces.model import Column
 
 MIN_STEPS = 2
@@ -28,7 +28,7 @@ _MIN_SHARE_OF_STEP = 0.05
 # Work on the host varies more from step to step than kernels do.
 _MIN_SHARE_WITHOUT_GPU = 0.15
 _MIN_SHARE_OF_STEPS_LATE = 0.8
-# A place must explain this much of the delay to be named.
+# A range or a cause must explain this much of the delay to be named.
 _MIN_EXPLAINED = 0.4
 _MAX_PEERS = 32
 
@@ -48,7 +48,7 @@ class Straggler(Struct):
     place_ns_per_step: int | None = None  # how much longer than on the other ranks
 
 
-def waits_per_step(job: Job, matches: list[Match]) -> Waits:
+def waits_per_step(job: JobSummary, matches: list[Match]) -> Waits:
     """For each steady step and each set of linked ranks, how long each rank waited for others."""
     by_step: dict[StepKey, list[Match]] = defaultdict(list)
     for match in matches:
@@ -101,7 +101,7 @@ def median_of_others(values: Column) -> Column:
     return (middles[0] + middles[1]) // 2
 
 
-def find_stragglers(job: Job, waits: Waits) -> list[Straggler]:
+def find_stragglers(job: JobSummary, waits: Waits) -> list[Straggler]:
     basis = "collectives"
     if not waits:
         # Without collectives a rank that waits looks like one that is slow, except while it loads data.
@@ -131,7 +131,7 @@ def find_stragglers(job: Job, waits: Waits) -> list[Straggler]:
     return sorted(found, key=lambda straggler: (-straggler.delay_ns_per_step, straggler.rank))
 
 
-def _explain(straggler: Straggler, job: Job, peers: list[int]) -> None:
+def _explain(straggler: Straggler, job: JobSummary, peers: list[int]) -> None:
     def typical(rank: int, figure: Callable[[RankStep], int]) -> int:
         return median(map(figure, job.steady[rank].values()))
 
@@ -153,7 +153,7 @@ def _explain(straggler: Straggler, job: Job, peers: list[int]) -> None:
                 candidates.append((own, kind, name, longer))
     if candidates:
         most = max(longer for *_, longer in candidates)
-        # Every range around the slow one is as much longer. The shortest of them is the place.
+        # The ranges around the slow one are longer by as much, so take the shortest of them.
         _, kind, name, longer = min(candidate for candidate in candidates if candidate[3] >= 0.8 * most)
         setattr(straggler, kind, name)
         straggler.cause, straggler.place_ns_per_step = straggler.cause or "host", longer

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from torchx_prof.analysis.job.model import Job, Rank
+from torchx_prof.analysis.job.model import JobSummary, Rank
 from torchx_prof.analysis.rank.averages import combine, merge_averages
 from torchx_prof.analysis.steps import median
-from torchx_prof.summary.model import TABLES, Average, Device, Metrics, Totals, Window
+from torchx_prof.summary.model import TABLES, Average, Device, Metrics, Totals, WindowSummary
 
 _ALWAYS_LISTED_METRICS = ("sm_active_pct", "tensor_active_pct")
 
@@ -58,8 +58,8 @@ class JobAverage(Average, gc=False):
     max_rank: int | None = None
 
 
-def rank_entries(job: Job, rank: Rank) -> list[RankEntry]:
-    on_device: dict[int | None, list[tuple[Window, Device]]] = defaultdict(list)
+def rank_entries(job: JobSummary, rank: Rank) -> list[RankEntry]:
+    on_device: dict[int | None, list[tuple[WindowSummary, Device]]] = defaultdict(list)
     for window in rank.windows:
         for device in window.devices:
             on_device[device.device].append((window, device))
@@ -92,7 +92,7 @@ def rank_entries(job: Job, rank: Rank) -> list[RankEntry]:
     return entries
 
 
-def _merged(parts: list[tuple[Window, dict[str, list[Average]]]]) -> dict[str, list[Average]]:
+def _merged(parts: list[tuple[WindowSummary, dict[str, list[Average]]]]) -> dict[str, list[Average]]:
     weights = [sum(step.step is not None for step in window.steps) for window, _ in parts]
     return {
         name: merge_averages(
@@ -102,7 +102,7 @@ def _merged(parts: list[tuple[Window, dict[str, list[Average]]]]) -> dict[str, l
     }
 
 
-def _steps(job: Job, rank: Rank, device: int | None) -> list[StepEntry]:
+def _steps(job: JobSummary, rank: Rank, device: int | None) -> list[StepEntry]:
     entries = []
     steps = {} if rank.rank is None else job.steps.get(rank.rank, {})
     for key, step in steps.items():

@@ -36,7 +36,7 @@ class HostSide:
 
 @dataclass
 class Coverage:
-    """Each set holds the one before it."""
+    """When the GPU ran compute kernels, any kernel (communication too), and any work (copies too)."""
 
     compute: Intervals
     kernels: Intervals

@@ -11,14 +11,15 @@ import numpy as np
 
 from torchx_prof.analysis import names as known
 from torchx_prof.analysis.intervals import Intervals
-from torchx_prof.analysis.rank import nesting, places
+from torchx_prof.analysis.rank import nesting
 from torchx_prof.analysis.rank.averages import averages
 from torchx_prof.analysis.rank.device import Coverage, HostSide, summarise_device, without_device
 from torchx_prof.analysis.rank.launches import Launched, gpu_time_inside, tie_to_calls
 from torchx_prof.analysis.rank.margins import without_margins
 from torchx_prof.analysis.rank.metrics import summarise_samples
+from torchx_prof.analysis.rank.ranges import on_main_thread, sketch, time_before_ranges, time_in_ranges
 from torchx_prof.analysis.steps import Steps, find_steps, mark_names
-from torchx_prof.summary.model import Average, Collectives, Step, Window
+from torchx_prof.summary.model import Average, Collectives, Step, WindowSummary
 from torchx_prof.traces.model import NONE, Events, GpuKind, Trace
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def training_processes(traces: list[Trace]) -> list[Trace]:
 
 def summarise(
     traces: list[Trace], finished: Collection[int] | None = None, comm_kernels: re.Pattern[str] | None = None
-) -> list[Window]:
+) -> list[WindowSummary]:
     traces = without_margins(traces, finished)
     windows = [_summarise(trace, finished, comm_kernels) for trace in training_processes(traces)]
     windows[0].metrics = summarise_samples([samples for trace in traces for samples in trace.samples])
@@ -48,8 +49,8 @@ def summarise(
 
 def _summarise(
     trace: Trace, finished: Collection[int] | None, comm_kernels: re.Pattern[str] | None
-) -> Window:
-    window = Window(
+) -> WindowSummary:
+    window = WindowSummary(
         source=trace.source,
         pid=trace.pid,
         rank=trace.rank,
@@ -70,9 +71,9 @@ def _summarise(
     gpu = tie_to_calls(trace.gpu, trace.calls)
     window.averages = _host_averages(trace, gpu, steps, is_mark)
 
-    ranges = places.on_main_thread(trace.ranges.take(~is_mark[trace.ranges.name]), steps)
-    window.range_ns = places.time_in_ranges(ranges, names, steps)
-    window.before_range_ns = places.time_before_ranges(ranges, names, steps)
+    ranges = on_main_thread(trace.ranges.take(~is_mark[trace.ranges.name]), steps)
+    window.range_ns = time_in_ranges(ranges, names, steps)
+    window.before_range_ns = time_before_ranges(ranges, names, steps)
     loading = ranges.take(known.matching(names, known.INPUT_RANGE)[ranges.name])
     if len(loading):
         window.input_range = names[loading.name[loading.duration.argmax()]]
@@ -96,7 +97,7 @@ def _summarise(
     if not window.collectives:
         calls = trace.ranges.take(known.matching(names, known.HOST_COLLECTIVE)[trace.ranges.name])
         window.collectives = _collectives(trace, steps, calls, calls.start, np.full(len(calls), NONE))
-    window.sketch = places.sketch(ranges, names, steps, coverage)
+    window.sketch = sketch(ranges, names, steps, coverage)
     return window
 
 

@@ -7,15 +7,14 @@ import time
 
 from torchx_prof import protocol
 from torchx_prof.host import scratch
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.json_lines import LineReader
 from torchx_prof.node.capture import verdict
 from torchx_prof.node.capture.agent_log import AgentLog, Window
 from torchx_prof.node.capture.agent_setup import agent_variables
 from torchx_prof.node.capture.health import Health
 from torchx_prof.node.capture.nsys_start import start_nsys
-from torchx_prof.node.capture.save_order import SaveOrder
-from torchx_prof.node.capture.save_queue import SaveQueue
+from torchx_prof.node.capture.save_queue import SaveOrder, SaveQueue
 from torchx_prof.node.metrics.gpu_metrics import GpuMetrics, Nvml
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord
@@ -32,13 +31,13 @@ _NSYS_EXIT_S = 5.0
 
 class Capture:
     def __init__(
-        self, task: Task, family: Family, record: RankRecord, program: Program, backend: str
+        self, task: Task, children: ChildProcesses, record: RankRecord, program: Program, backend: str
     ) -> None:
         """`backend` is `none` for a rank that only counts steps."""
-        self._task, self._family, self._record, self._program = task, family, record, program
+        self._task, self._children, self._record, self._program = task, children, record, program
         self._backend = backend
         self.log = AgentLog()
-        self._saves = SaveQueue(family, record, task.profile.save_timeout)
+        self._saves = SaveQueue(children, record, task.profile.save_timeout)
         self._nsys: NsysSession | None = None
         self._metrics: GpuMetrics | None = None
         self._traces_cuda = backend == "torch"
@@ -47,7 +46,7 @@ class Capture:
         self._rescued = False
         name = f"{task.run_id}-{task.attempt.number}-{record.status.host}"
         self._scratch = scratch.Scratch(scratch.candidates(task.profile.scratch, task.env), name, task.rank)
-        self._health = Health(task.profile, self._scratch, self.log, program, family.stalls)
+        self._health = Health(task.profile, self._scratch, self.log, program, children.stalls)
 
     def start(self) -> None:
         task, folder = self._task, self._scratch.path
@@ -56,11 +55,11 @@ class Capture:
         self._events = LineReader(os.open(folder / protocol.EVENTS, os.O_RDWR))
         env = task.env | agent_variables(task, self._backend, folder)
         if task.collects_metrics and self._backend != "none":
-            nvml = Nvml(self._family, task.gpu_count, task.gpus_visible)
+            nvml = Nvml(self._children, task.gpu_count, task.gpus_visible)
             self._metrics = GpuMetrics(nvml, self._record, required=task.profile.gpu_metrics == "on")
         if self._backend == "nsys":
             started = start_nsys(
-                task, self._scratch, self._family, self._program, self._metrics, self._record
+                task, self._scratch, self._children, self._program, self._metrics, self._record
             )
             self._nsys, self._traces_cuda = started.session, started.traces_cuda
             self._program.start(task.command, env | started.variables)

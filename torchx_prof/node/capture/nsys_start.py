@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.processes import shielding
 from torchx_prof.host.scratch import Scratch
 from torchx_prof.node.metrics.gpu_metrics import GpuMetrics
@@ -34,7 +34,7 @@ class Started(NamedTuple):
 def start_nsys(
     task: Task,
     scratch: Scratch,
-    family: Family,
+    children: ChildProcesses,
     program: Program,
     metrics: GpuMetrics | None,
     record: RankRecord,
@@ -48,7 +48,7 @@ def start_nsys(
     with shielding():
         known = nsys_fit.known_flags(nsys, scratch.shared)
         flags = _with_devices(task.nsys_flags, nsys, known, metrics, scratch.path)
-    session = NsysSession(nsys, scratch.path / "nsys", family, task.env)
+    session = NsysSession(nsys, scratch.path / "nsys", children, task.env)
     while True:
         fitted = nsys_fit.fit(flags, known)
         try:

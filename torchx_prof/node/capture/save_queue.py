@@ -4,27 +4,49 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import json
 import signal
 import subprocess
 import time
+from typing import NamedTuple
 
 from torchx_prof.host import processes
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
-from torchx_prof.json_lines import LineReader
+from torchx_prof.json_lines import LineReader, encode
 from torchx_prof.node import signals
 from torchx_prof.node.capture import verdict
-from torchx_prof.node.capture.save_order import SaveOrder
 from torchx_prof.node.record import RankRecord
-from torchx_prof.rundir.status import WindowStatus
+from torchx_prof.rundir.status import FileKind, WindowStatus
+
+
+class SaveOrder(NamedTuple):
+    """What the supervisor asks of the worker that saves a window."""
+
+    run_dir: str
+    run_key: str
+    attempt: int
+    rank: int
+    host: str
+    scratch: str
+    window: int
+    # Kind, path, and a tag that tells a launcher's processes apart.
+    files: list[tuple[FileKind, str, str]]
+    steps: list[int] | None  # None where no agent counted them
+    cut: str | None
+    fault: str | None  # what went wrong with the profiler; the reason if steps are lacking
+    no_trace: str  # the reason to give if `files` holds no trace
+    nsys: str | None
+    nsys_folder: str | None  # None where a raw stream is not worth another import
+    expects_cuda: bool
+    expects_counters: bool
+    steps_are_marked: bool
 
 
 class SaveQueue:
-    def __init__(self, family: Family, record: RankRecord, timeout_s: int) -> None:
+    def __init__(self, children: ChildProcesses, record: RankRecord, timeout_s: int) -> None:
         self.windows: dict[int, WindowStatus] = {}
         self.keep_scratch = False
-        self._family = family
+        self._children = children
         self._record = record
         self._timeout_s = timeout_s
         self._orders: collections.deque[SaveOrder] = collections.deque()
@@ -50,10 +72,10 @@ class SaveQueue:
 
     def _start(self, order: SaveOrder) -> None:
         pipe = subprocess.PIPE
-        self._process = self._family.start(python_command("workers.save"), stdin=pipe, stdout=pipe)
+        self._process = self._children.start(python_command("workers.save"), stdin=pipe, stdout=pipe)
         assert self._process.stdin is not None and self._process.stdout is not None
         with contextlib.suppress(OSError), self._process.stdin as orders:
-            orders.write(json.dumps(order._asdict()).encode())
+            orders.write(encode(**order._asdict()))
         self._output = LineReader(self._process.stdout.fileno())
         self._deadline = time.monotonic() + self._timeout_s
         self._earlier = self.windows.get(order.window)

@@ -9,8 +9,8 @@ import sys
 import time
 
 from torchx_prof.errors import BadInput
-from torchx_prof.host import ports, runtime
-from torchx_prof.node import closing, unrecorded
+from torchx_prof.host import network, runtime
+from torchx_prof.node import closing, logs
 from torchx_prof.node.entry.start import Start, claim_at_start, manifest_of
 from torchx_prof.plan.batch_script import FOLDER_FD
 from torchx_prof.plan.job_plan import JobPlan
@@ -38,7 +38,7 @@ def main(step: str, start: str = "", srun_code: str = "") -> int:
         failure = outcome.first_failure(held.find())
     # srun may return a peer's 143 in place of the code that brought the job down.
     code = int(srun_code)
-    code = failure.exit_code if failure else code and (unrecorded.first_exit_code(known.attempt) or code)
+    code = failure.exit_code if failure else code and (logs.first_exit_code(known.attempt) or code)
     # The script reads it here. This process's own exit code could also be that of a fault.
     if step == "finish":
         print(code, flush=True)
@@ -59,9 +59,13 @@ def _begin(plan: JobPlan) -> Start:
             runtime.write_zip(RunDir(plan.out).runtime)
     command = ["scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]]
     nodes = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
-    hosts = [nodes[seat.node] for seat in plan.layout.seats() if seat.group_node == seat.local_rank == 0]
+    hosts = [
+        nodes[placement.node]
+        for placement in plan.layout.placements()
+        if placement.group_node == placement.local_rank == 0
+    ]
     attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    port = ports.free_port(int(job_id), len(hosts))
+    port = network.free_port(int(job_id), len(hosts))
     return Start("slurm", job_id, str(run.path), attempt, hosts, port, os.getcwd(), run_key=run_key(run))
 
 

@@ -9,10 +9,10 @@ import platform
 
 from torchx_prof import __version__
 from torchx_prof.errors import BadInput
-from torchx_prof.host import ports
+from torchx_prof.host import network
+from torchx_prof.node.entry.launcher_env import LaunchInfo, first_host, read_launch_info, slurm_job_id
 from torchx_prof.node.entry.start import claim_at_start
-from torchx_prof.node.entry.surroundings import Place, find_place, first_host, slurm_job_id
-from torchx_prof.node.record import host_name, new_status
+from torchx_prof.node.record import new_status
 from torchx_prof.node.supervisor import supervise
 from torchx_prof.node.task import Task, why_left_out
 from torchx_prof.options.profile import Profile
@@ -41,21 +41,21 @@ def run_rank(command: list[str], profile: Profile) -> int:
 
 
 def handwritten_task(command: list[str], profile: Profile) -> Task:
-    place, launcher = find_place(os.environ), commands.runs_launcher(command)
-    profile.check_fits(place.nodes, place.world_size)
+    info, launcher = read_launch_info(os.environ), commands.runs_launcher(command)
+    profile.check_fits(info.nodes, info.world_size)
     # A submitit job's code sets torchrun's variables itself, and refuses to where they are set.
     by_submitit = "SUBMITIT_EXECUTOR" in os.environ
     env = dict(os.environ)
-    if place.started_by == "srun" and not launcher and not by_submitit:
-        env = _slurm_rank_variables(place) | env
-    attempt = _next_attempt(_run_folder(command, profile, place), place)
-    left_out = why_left_out(profile, place.rank)
-    collects = left_out is None and _wins_counters(profile, place, attempt)
+    if info.started_by == "srun" and not launcher and not by_submitit:
+        env = _slurm_rank_variables(info) | env
+    attempt = _next_attempt(_run_folder(command, profile, info), info)
+    left_out = why_left_out(profile, info.rank)
+    collects = left_out is None and _wins_counters(profile, info, attempt)
     return Task(
-        run_id=commands.file_safe(place.job_id),
+        run_id=commands.file_safe(info.job_id),
         attempt=HeldAttempt(attempt.run.path, run_key(attempt.run), attempt.number),
-        rank=place.rank,
-        world_size=place.world_size,
+        rank=info.rank,
+        world_size=info.world_size,
         profile=profile,
         command=command,
         env=env,
@@ -63,83 +63,83 @@ def handwritten_task(command: list[str], profile: Profile) -> Task:
         nsys=profile.nsys or "nsys",
         nsys_flags=nsys_flags(profile, metrics=collects),
         collects_metrics=collects,
-        gpu_count=_gpus_in_use(place),
+        gpu_count=_gpus_in_use(info),
         gpus_visible=env.get("CUDA_VISIBLE_DEVICES"),
         # A command that is its node's only rank may start a process for each GPU.
-        launcher=launcher or (place.started_by != "torchrun" and place.world_size == place.nodes),
-        speaks_for_job=place.rank == (0 if profile.ranks == "all" else min(profile.ranks, default=0)),
+        launcher=launcher or (info.started_by != "torchrun" and info.world_size == info.nodes),
+        speaks_for_job=info.rank == (0 if profile.ranks == "all" else min(profile.ranks, default=0)),
         reports_if_last=True,
-        signals_group=place.started_by == "torchrun",
+        signals_group=info.started_by == "torchrun",
     )
 
 
-def _slurm_rank_variables(place: Place) -> dict[str, str]:
-    group = Group("", place.nodes, -(-place.world_size // place.nodes))
+def _slurm_rank_variables(info: LaunchInfo) -> dict[str, str]:
+    group = Group("", info.nodes, -(-info.world_size // info.nodes))
     host = first_host(os.environ.get("SLURM_STEP_NODELIST", "localhost"))
-    port = ports.port_for(int(os.environ["SLURM_JOB_ID"]) + 577 * int(place.step or 0))
-    variables = rank_variables(group, place.node, place.local_rank, host, port)
+    port = network.port_for(int(os.environ["SLURM_JOB_ID"]) + 577 * int(info.step or 0))
+    variables = rank_variables(group, info.node, info.local_rank, host, port)
     # srun may deal the ranks out in any order, and unevenly.
-    rank, size = str(place.rank), str(place.world_size)
+    rank, size = str(info.rank), str(info.world_size)
     return variables | {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
 
 
-def _run_folder(command: list[str], profile: Profile, place: Place) -> RunDir:
+def _run_folder(command: list[str], profile: Profile, info: LaunchInfo) -> RunDir:
     name = commands.name_of(command)
-    default = f"prof-runs/{name}-%j" + (f".{place.step}" if place.step else "")
-    out = os.path.abspath(os.path.expanduser(profile.out or default).replace("%j", place.job_id))
+    default = f"prof-runs/{name}-%j" + (f".{info.step}" if info.step else "")
+    out = os.path.abspath(os.path.expanduser(profile.out or default).replace("%j", info.job_id))
     versions = {"torchx_prof": __version__, "python": platform.python_version()}
-    manifest = claim.manifest(place.job_id, name, place.world_size, profile.to_json(), versions)
-    if place.job_id == slurm_job_id(os.environ):
-        return claim_at_start(out, manifest, "slurm", place.job_id)
+    manifest = claim.manifest(info.job_id, name, info.world_size, profile.to_json(), versions)
+    if info.job_id == slurm_job_id(os.environ):
+        return claim_at_start(out, manifest, "slurm", info.job_id)
     run = RunDir(out)
     try:
         if claim.claim(run, manifest):
             say(f"run folder: {run.path}")
-        claim.record_job(run, "exec", place.job_id)
+        claim.record_job(run, "exec", info.job_id)
     except OSError as error:
         raise BadInput(f"out={out!r} cannot be written: {error.strerror}. Give another folder.") from None
     return run
 
 
-def _next_attempt(run: RunDir, place: Place) -> Attempt:
+def _next_attempt(run: RunDir, info: LaunchInfo) -> Attempt:
     """A requeue, a restart by torchrun and a second srun each find the earlier attempts taken."""
     restarts = (os.environ.get(name, "") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     number = sum(int(count) for count in restarts if count.isdigit())
     with contextlib.suppress(OSError):
-        while not _joins(run.attempt(number), place):
+        while not _joins(run.attempt(number), info):
             number += 1
     return run.attempt(number)
 
 
-def _joins(attempt: Attempt, place: Place) -> bool:
+def _joins(attempt: Attempt, info: LaunchInfo) -> bool:
     """Launches that run side by side must not fill one attempt between them."""
     path = attempt.path / "launch.json"
-    ours = {"launch": place.launch, "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")}
+    ours = {"launch": info.launch, "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")}
     # A file that cannot be read yet is being written by a peer, where there are no hard links.
     same = create_json(path, ours) or read_json(path) in (ours, None)
-    return same and attempt.create_status(new_status(place.rank))
+    return same and attempt.create_status(new_status(info.rank))
 
 
-def _wins_counters(profile: Profile, place: Place, attempt: Attempt) -> bool:
+def _wins_counters(profile: Profile, info: LaunchInfo, attempt: Attempt) -> bool:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     has_gpus = (
         os.path.exists("/dev/nvidiactl") if visible is None else visible not in ("", "-1", "NoDevFiles")
     )
     if profile.gpu_metrics == "off" or (profile.gpu_metrics == "auto" and not has_gpus):
         return False
-    if profile.metrics_nodes != "all" and place.node not in profile.metrics_nodes:
+    if profile.metrics_nodes != "all" and info.node not in profile.metrics_nodes:
         return False
-    if profile.ranks == "all" and place.local_rank:
+    if profile.ranks == "all" and info.local_rank:
         return False
     try:
-        return create_json(attempt.path / "collectors" / f"{host_name()}.json", {"rank": place.rank})
+        return create_json(attempt.path / "collectors" / f"{network.host_name()}.json", {"rank": info.rank})
     except OSError:
-        return place.local_rank == 0
+        return info.local_rank == 0
 
 
-def _gpus_in_use(place: Place) -> int:
+def _gpus_in_use(info: LaunchInfo) -> int:
     """Slurm shows a job only its own GPUs. Elsewhere, a host's ranks use the first ones, one each."""
-    if place.started_by == "torchrun" and not slurm_job_id(os.environ):
+    if info.started_by == "torchrun" and not slurm_job_id(os.environ):
         count = os.environ.get("LOCAL_WORLD_SIZE", "")
         return int(count) if count.isdigit() and "CUDA_VISIBLE_DEVICES" not in os.environ else 0
     return 0

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchx_prof.errors import RunFailed
-from torchx_prof.host.children import Family
+from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
 from torchx_prof.json_lines import LineReader, encode
 from torchx_prof.node import signals
@@ -28,9 +28,9 @@ class MetricsRequired(Exception):
 class Nvml:
     """The helper process. NVML stays out of the supervisor, since a sick GPU can hang its calls."""
 
-    def __init__(self, family: Family, count: int, visible: str | None) -> None:
+    def __init__(self, children: ChildProcesses, count: int, visible: str | None) -> None:
         command = python_command("workers.nvml_sampler", str(count), *([] if visible is None else [visible]))
-        self._process = family.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        self._process = children.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         assert self._process.stdout is not None
         self._answers = LineReader(self._process.stdout.fileno())
         answer = self._answer(_ANSWER_TIMEOUT_S) or {"error": "NVML did not answer"}

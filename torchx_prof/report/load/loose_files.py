@@ -13,7 +13,7 @@ from torchx_prof.errors import BadInput
 from torchx_prof.report.load.reading import Loaded, Reader, add_problem, add_window
 from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.rundir.folder import RunDir
-from torchx_prof.summary.model import Window
+from torchx_prof.summary.model import WindowSummary
 
 _SUFFIXES = (".nsys-rep", ".sqlite", ".json", ".json.gz")
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
@@ -29,10 +29,10 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     loaded = Loaded(paths[0].resolve().name if len(paths) == 1 else plural(len(files), "file"), [])
     ranks: dict[int, Rank] = {}
     members: list[tuple[Reading, Rank]] = []
-    unplaced: list[tuple[Reading, Window | None]] = []
+    unplaced: list[tuple[Reading, WindowSummary | None]] = []
     # Files with events choose first, so that a stray file cannot take a real rank's number.
     for reading in sorted(readings, key=lambda reading: not any(w.event_count for w in reading.windows)):
-        windows: list[Window | None] = [*reading.windows] or [None]
+        windows: list[WindowSummary | None] = [*reading.windows] or [None]
         for window, number in zip(windows, _claimed_ranks(reading), strict=True):
             if number is None or (number in ranks and not _continues(ranks[number], window)):
                 unplaced.append((reading, window))
@@ -73,7 +73,7 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     return loaded
 
 
-def _add(rank: Rank, reading: Reading, window: Window | None, loaded: Loaded) -> Rank:
+def _add(rank: Rank, reading: Reading, window: WindowSummary | None, loaded: Loaded) -> Rank:
     if window is None:
         rank.files.append(str(reading.path))
     else:
@@ -115,17 +115,17 @@ def _claimed_ranks(reading: Reading) -> list[int | None]:
     return [None if first is None else first * count + local for local in range(count)]
 
 
-def _extent(window: Window) -> tuple[int, int]:
+def _extent(window: WindowSummary) -> tuple[int, int]:
     last = window.steps[-1]
     return window.origin_ns + window.steps[0].start_ns, window.origin_ns + last.start_ns + last.duration_ns
 
 
-def _follows(rank: Rank, window: Window) -> bool:
+def _follows(rank: Rank, window: WindowSummary) -> bool:
     """As `_continues`, where nothing but the process id ties the two together."""
     return bool(window.event_count and rank.windows) and _continues(rank, window)
 
 
-def _continues(rank: Rank, window: Window | None) -> bool:
+def _continues(rank: Rank, window: WindowSummary | None) -> bool:
     """Whether this can be another window of the same process."""
     if window is None:
         return False

@@ -10,7 +10,7 @@ from pathlib import Path
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.errors import RunFailed
 from torchx_prof.report.load.trace_file import Reading, ReadOptions, read_file
-from torchx_prof.summary.model import Window
+from torchx_prof.summary.model import WindowSummary
 
 Progress = Callable[[int, int], None]
 Request = tuple[Path, list[int] | None]  # a file, and the steps that finished in it
@@ -30,7 +30,7 @@ class Loaded:
     attempt: int | None = None
     running: bool = False
 
-    def source_of(self, window: Window) -> list[Path]:
+    def source_of(self, window: WindowSummary) -> list[Path]:
         return self.sources[id(window)]
 
 
@@ -75,7 +75,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def add_window(rank: Rank, window: Window, name: str) -> None:
+def add_window(rank: Rank, window: WindowSummary, name: str) -> None:
     rank.host = rank.host or window.host
     rank.metrics += window.metrics
     if name not in rank.files:

@@ -14,7 +14,7 @@ from torchx_prof.report.load.reading import Loaded, Reader, add_problem, add_win
 from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
-from torchx_prof.summary.model import Window
+from torchx_prof.summary.model import WindowSummary
 from torchx_prof.traces.model import Unreadable
 from torchx_prof.traces.samples import read_nvml_samples
 
@@ -103,7 +103,7 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
     def new_rank() -> Rank:
         return Rank(status.rank, status.host, status.status, reason, status.exit_code, notes=list(notes))
 
-    found: list[list[tuple[Reading, Window]]] = [
+    found: list[list[tuple[Reading, WindowSummary]]] = [
         [(r, w) for r in part.readings for w in r.windows] for part in parts
     ]
     is_launcher = any(sum(bool(window.event_count) for _, window in windows) > 1 for windows in found)

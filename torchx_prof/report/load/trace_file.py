@@ -10,7 +10,7 @@ from pathlib import Path
 from torchx_prof.analysis.rank.summarise import summarise
 from torchx_prof.errors import RunFailed
 from torchx_prof.summary import file as summary_file
-from torchx_prof.summary.model import Window
+from torchx_prof.summary.model import WindowSummary
 from torchx_prof.traces.chunks import Chunks
 from torchx_prof.traces.model import Trace, Unreadable
 
@@ -30,7 +30,7 @@ class Reading:
     """What came of one file: its processes, or the reason why it gave none."""
 
     path: Path
-    windows: list[Window] = field(default_factory=list)
+    windows: list[WindowSummary] = field(default_factory=list)
     status: str = "complete"
     reason: str | None = None
     is_summary: bool = False

@@ -64,9 +64,9 @@ class ChromeTrace:
         return thread
 
     def _describe(self, rank: int, thread: int, kind: str, label: str, order: int) -> None:
-        place = {"ph": "M", "pid": _pid(rank), "tid": thread}
+        header = {"ph": "M", "pid": _pid(rank), "tid": thread}
         facts = {f"{kind}_name": {"name": label}, f"{kind}_sort_index": {"sort_index": order}}
-        self._write(json.dumps({**place, "name": name, "args": args}) for name, args in facts.items())
+        self._write(json.dumps({**header, "name": name, "args": args}) for name, args in facts.items())
 
     def _write(self, events: Iterable[str]) -> None:
         if text := ",\n".join(events):

@@ -17,6 +17,7 @@ from torchx_prof.analysis.rank.margins import without_margins
 from torchx_prof.analysis.steps import mark_names
 from torchx_prof.analysis.units import number_list
 from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.notation import NVTX_STEP
 from torchx_prof.report.load.trace_file import read_traces
 from torchx_prof.report.render.chrome_trace import ChromeTrace, rows_without_overlap
 from torchx_prof.report.render.output import writing
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from torchx_prof.analysis.job.model import Rank
     from torchx_prof.report.load.reading import Progress
     from torchx_prof.report.model import Report
-    from torchx_prof.summary.model import Window
+    from torchx_prof.summary.model import WindowSummary
     from torchx_prof.traces.model import Column
 
 Selection = list[range] | None
@@ -50,7 +51,7 @@ class _Part:
 
     rank: Rank
     number: int
-    window: Window
+    window: WindowSummary
     positions: list[int]
     filtered: bool
     shift: int = 0  # from the window's clock to the file's
@@ -158,7 +159,9 @@ def _write_summary(chrome: ChromeTrace, part: _Part) -> None:
     window = part.window
     numbers = [window.steps[position].step for position in part.positions]
     if numbers != [None]:
-        chrome.slices(part.number, "steps", "step", part.moved(part.steps()), [f"step {n}" for n in numbers])
+        chrome.slices(
+            part.number, "steps", "step", part.moved(part.steps()), [f"{NVTX_STEP}{n}" for n in numbers]
+        )
     first, last = window.first_ns, window.steps[-1].start_ns + window.steps[-1].duration_ns
     for metrics in part.rank.metrics:
         for name, values in metrics.series.items():

@@ -12,7 +12,7 @@ from torchx_prof.errors import BadInput
 from torchx_prof.host import processes
 
 
-class Place(NamedTuple):
+class LaunchInfo(NamedTuple):
     started_by: str  # `srun`, `torchrun`, `submitit` (its local executor) or `nobody`
     job_id: str  # the same in every rank, and after a requeue
     rank: int = 0
@@ -26,7 +26,7 @@ class Place(NamedTuple):
     launch: str = ""
 
 
-def find_place(env: Mapping[str, str]) -> Place:
+def read_launch_info(env: Mapping[str, str]) -> LaunchInfo:
     def number(name: str, default: int) -> int:
         if not re.fullmatch(r"[0-9]{1,9}", env.get(name, "0")):
             raise BadInput(f"{name}={env[name]!r} is not a number. Unset it, or let the launcher set it.")
@@ -34,7 +34,9 @@ def find_place(env: Mapping[str, str]) -> Place:
 
     if env.get("SUBMITIT_EXECUTOR") == "local" and "SUBMITIT_LOCAL_JOB_ID" in env:
         rank = number("SUBMITIT_LOCAL_GLOBALID", 0)
-        return Place("submitit", env["SUBMITIT_LOCAL_JOB_ID"], rank, number("SUBMITIT_LOCAL_NTASKS", 1), rank)
+        return LaunchInfo(
+            "submitit", env["SUBMITIT_LOCAL_JOB_ID"], rank, number("SUBMITIT_LOCAL_NTASKS", 1), rank
+        )
     slurm_job = slurm_job_id(env)
     step = env.get("SLURM_STEP_ID", "") if slurm_job else ""
     if "RANK" in env and "WORLD_SIZE" in env and not _is_sruns_task(env):
@@ -43,13 +45,15 @@ def find_place(env: Mapping[str, str]) -> Place:
         node = number("GROUP_RANK", number("SLURM_NODEID", 0))
         nodes = number("GROUP_WORLD_SIZE", number("SLURM_STEP_NUM_NODES", world_size))
         job_id = slurm_job or _torchrun_id(env)
-        return Place("torchrun", job_id, rank, world_size, local_rank, node, nodes, step, _torchrun_key(env))
+        return LaunchInfo(
+            "torchrun", job_id, rank, world_size, local_rank, node, nodes, step, _torchrun_key(env)
+        )
     # The batch script itself has SLURM_PROCID and SLURM_NTASKS too, but no step.
     if slurm_job and "SLURM_STEP_NUM_TASKS" in env:
         ranks = number("SLURM_PROCID", 0), number("SLURM_STEP_NUM_TASKS", 1), number("SLURM_LOCALID", 0)
         hosts = number("SLURM_NODEID", 0), number("SLURM_STEP_NUM_NODES", 1)
-        return Place("srun", slurm_job, *ranks, *hosts, step, f"step {step}")
-    return Place("nobody", slurm_job or os.urandom(4).hex())
+        return LaunchInfo("srun", slurm_job, *ranks, *hosts, step, f"step {step}")
+    return LaunchInfo("nobody", slurm_job or os.urandom(4).hex())
 
 
 def _is_sruns_task(env: Mapping[str, str]) -> bool:

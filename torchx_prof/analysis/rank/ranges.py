@@ -1,4 +1,4 @@
-"""Where in the program each step's time passed, and a coarse picture of one step."""
+"""The time that each step spent in the program's ranges, and a coarse picture of one step."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
     from torchx_prof.analysis.steps import Steps
     from torchx_prof.traces.model import Column, Events
 
-_MAX_PLACES = 48
+_MAX_RANGES = 48
 _SLICES = 240
 _MAX_SKETCHED_RANGES = 40
 
 
 def on_main_thread(ranges: Events, steps: Steps) -> Events:
-    """Without those that hold a whole step, such as an epoch."""
+    """The main thread's ranges, without those that hold a whole step, such as an epoch."""
     following = np.searchsorted(steps.start, ranges.start).clip(max=len(steps) - 1)
     holds_step = (ranges.start <= steps.start[following]) & (ranges.end >= steps.end[following])
     return ranges.take(((ranges.lane == steps.main_thread) | (ranges.lane == PROCESS_LANE)) & ~holds_step)
@@ -48,12 +48,12 @@ def _longest_per_step(
     name: Column, start: Column, end: Column, names: list[str], steps: Steps
 ) -> dict[str, list[int]]:
     totals = sum_by(name, end - start, len(names))
-    places = {}
-    for number in np.argsort(-totals, kind="stable")[:_MAX_PLACES].tolist():
+    per_step = {}
+    for number in np.argsort(-totals, kind="stable")[:_MAX_RANGES].tolist():
         if totals[number]:
             covered = Intervals.covering(start[name == number], end[name == number])
-            places[names[number]] = covered.length_within(steps.start, steps.end).tolist()
-    return places
+            per_step[names[number]] = covered.length_within(steps.start, steps.end).tolist()
+    return per_step
 
 
 def sketch(ranges: Events, names: list[str], steps: Steps, coverage: Coverage | None) -> Sketch:

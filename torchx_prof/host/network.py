@@ -1,4 +1,4 @@
-"""A port for the ranks to meet on."""
+"""This host's name, and a port for the ranks to meet on."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import socket
 
 # Below the ephemeral range, where an outgoing connection could take it first, and below torch's 29400.
 _FIRST, _SLOTS, _STRIDE = 20000, 2300, 4
+
+
+def host_name() -> str:
+    return socket.gethostname().partition(".")[0]
 
 
 def port_for(number: int) -> int:

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from torchx_prof import BadInput
-from torchx_prof.node.entry.surroundings import find_place, first_host
+from torchx_prof.node.entry.launcher_env import first_host, read_launch_info
 
 
 @pytest.mark.parametrize(
@@ -17,14 +17,14 @@ def test_first_host(nodelist, host):
 def test_torchruns_of_several_nodes_agree_without_slurm():
     job = {"WORLD_SIZE": "4", "GROUP_WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
     first, last = (
-        find_place(job | {"RANK": rank, "GROUP_RANK": node}) for rank, node in (("0", "0"), ("3", "1"))
+        read_launch_info(job | {"RANK": rank, "GROUP_RANK": node}) for rank, node in (("0", "0"), ("3", "1"))
     )
-    assert first.job_id == last.job_id != find_place(job | {"RANK": "0", "MASTER_PORT": "2"}).job_id
+    assert first.job_id == last.job_id != read_launch_info(job | {"RANK": "0", "MASTER_PORT": "2"}).job_id
 
 
 def test_a_variable_that_is_no_number_is_named():
     with pytest.raises(BadInput, match="RANK='x'"):
-        find_place({"RANK": "x", "WORLD_SIZE": "2"})
+        read_launch_info({"RANK": "x", "WORLD_SIZE": "2"})
 
 
 STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "1"}
@@ -40,4 +40,4 @@ STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES"
     ],
 )
 def test_a_rank_from_pyxis_is_not_torchruns(variables, started_by):
-    assert find_place(STEP | {"RANK": "1", "LOCAL_RANK": "0"} | variables).started_by == started_by
+    assert read_launch_info(STEP | {"RANK": "1", "LOCAL_RANK": "0"} | variables).started_by == started_by

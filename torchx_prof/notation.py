@@ -1,0 +1,63 @@
+"""How lists of ranks and steps, step marks and PCI addresses are written, and how they are read back."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+# A span of ranks includes its end (8-15). A span of steps does not (10:12), as in Python.
+RANK_SPAN, STEP_SPAN = "-", ":"
+
+NVTX_STEP = "step "
+# The name by which HTA and other readers of Kineto traces know a step.
+KINETO_STEP = "ProfilerStep#"
+# Groups: the prefix, and the step's number. A reader puts an NVTX domain in front of a range's name.
+STEP_MARK = re.compile(rf"({KINETO_STEP}|(?:torchx_prof:)?{NVTX_STEP})([0-9]{{1,18}})")
+
+# The NVTX range that nsys waits for, as `--nvtx-capture=window@torchx_prof`.
+CAPTURE_RANGE = "window"
+CAPTURE_DOMAIN = "torchx_prof"
+
+
+def parse_span(text: str, separator: str) -> range | None:
+    """One number or one span; None for anything else. A reversed span is empty, and keeps its bounds."""
+    match = re.fullmatch(rf"([0-9]{{1,18}})(?:\s*{separator}\s*([0-9]{{1,18}}))?", text.strip())
+    if not match:
+        return None
+    if match[2] is None:
+        return range(int(match[1]), int(match[1]) + 1)
+    return range(int(match[1]), int(match[2]) + (separator == RANK_SPAN))
+
+
+def spell_span(span: range, separator: str) -> str:
+    if separator == STEP_SPAN:
+        return f"{span.start}:{span.stop}"
+    return f"{span.start}" if len(span) == 1 else f"{span.start}-{span.stop - 1}"
+
+
+def spans_of(numbers: Iterable[int]) -> list[range]:
+    """Joins neighbours. The numbers are sorted and distinct."""
+    spans: list[range] = []
+    for number in numbers:
+        start = spans.pop().start if spans and spans[-1].stop == number else number
+        spans.append(range(start, number + 1))
+    return spans
+
+
+def spell_numbers(numbers: Iterable[int] | Literal["all"]) -> str:
+    """Like `0,8-15`, which the options read back."""
+    if isinstance(numbers, str):
+        return numbers
+    return ",".join(spell_span(span, RANK_SPAN) for span in spans_of(numbers))
+
+
+def parse_windows(steps: str) -> list[range]:
+    """The steps of each window of a checked `steps` option. `all` and `api` name none."""
+    spans = (parse_span(item, STEP_SPAN) for item in steps.split(","))
+    return [span for span in spans if span is not None]
+
+
+def pci_slot(address: str) -> tuple[str, ...]:
+    """For comparing GPUs. NVML writes 00000000:3B:00.0 where nsys writes 0000:3b:00.0."""
+    return tuple(part.lstrip("0") for part in re.split(r"[:.]", address.lower()))
