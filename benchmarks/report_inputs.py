@@ -10,7 +10,8 @@ import sqlite3
 from pathlib import Path
 
 from torchx_prof.rundir.atomic import write_json
-from torchx_prof.rundir.folder import FORMAT, RunDir
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.manifest import FORMAT
 from torchx_prof.rundir.status import RankStatus, RunFile, WindowStatus
 
 _ID_STRIDE = 10**7

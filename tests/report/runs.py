@@ -3,7 +3,8 @@
 import json
 
 from torchx_prof.rundir.atomic import write_json
-from torchx_prof.rundir.folder import FORMAT, RunDir
+from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.manifest import FORMAT
 from torchx_prof.rundir.status import RankStatus, RunFile, WindowStatus
 from torchx_prof.workers.reduce import write_summary
 

@@ -7,11 +7,12 @@ from torchx_prof import BadInput, Job
 from torchx_prof.cli.main import main
 from torchx_prof.rundir import claim, outcome
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.manifest import new_manifest
 from torchx_prof.rundir.status import RankStatus, WindowStatus
 
 
 def manifest(run_id, world_size=2):
-    return claim.manifest(run_id, "job", world_size, {"steps": "1:2", "sbatch_args": ["--export=KEY=1"]}, {})
+    return new_manifest(run_id, "job", world_size, {"steps": "1:2", "sbatch_args": ["--export=KEY=1"]}, {})
 
 
 def test_of_many_runs_that_want_a_folder_one_gets_it(tmp_path):

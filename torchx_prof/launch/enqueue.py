@@ -10,6 +10,7 @@ from torchx_prof.errors import BadInput
 from torchx_prof.host import runtime
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.job_record import record_job
 from torchx_prof.terminal import say
 
 # Nothing was queued, and the reason has been printed.
@@ -36,7 +37,7 @@ def main(out: str, manifest: str, *sbatch: str) -> int:
     # A site's wrapper may print a banner first, and a federation adds `;cluster`.
     job_id = (answer.split() or [""])[-1].partition(";")[0]
     with contextlib.suppress(OSError):
-        claim.record_job(run, "slurm", job_id)
+        record_job(run, "slurm", job_id)
     say(f"job {job_id} is queued; run folder: {run.path}")
     print(job_id)
     return 0

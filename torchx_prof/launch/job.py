@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import calendar
-import contextlib
 import math
 import os
 import signal
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,32 +14,20 @@ from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host import processes
 from torchx_prof.host.network import host_name
-from torchx_prof.rundir import outcome, typed
-from torchx_prof.rundir.atomic import read_json
-from torchx_prof.rundir.claim import CREATED_FORMAT
+from torchx_prof.rundir import outcome
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.held import run_key
+from torchx_prof.rundir.job_record import JobRecord, read_job
+from torchx_prof.rundir.manifest import created_at
 from torchx_prof.rundir.status import RankStatus
 
 if TYPE_CHECKING:
-    from torchx_prof.report.model import Report
+    from torchx_prof.report.api import Report
 
 _ACTIVE = ("PENDING", "RUNNING", "UNKNOWN")
 _LONGEST_PAUSE_S = 15.0
 # How long after its folder was made a job may have been submitted, by Slurm's clock.
 _SUBMISSION_S = 300
-
-
-@dataclass
-class _Record:
-    """job.json."""
-
-    scheduler: str = ""
-    id: str = ""
-    submission: slurm.Submission | None = None
-    # Of a job that `submit()` started on this host.
-    host: str | None = None
-    processes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -71,20 +57,17 @@ class Job:
         self._run = RunDir(self.run_dir)
         self._run.manifest  # noqa: B018 - refuses any other folder now
         self._key = run_key(self._run)
-        self._last_record = _Record()
+        self._last_record = JobRecord()
         self._last_record = self._record
 
     def __repr__(self) -> str:
         return f"Job({str(self.run_dir)!r})"
 
     @property
-    def _record(self) -> _Record:
+    def _record(self) -> JobRecord:
         """The last one seen, if the folder is gone: the job can still be cancelled."""
         if self._folder_is_ours:
-            try:
-                self._last_record = typed.from_json(_Record, read_json(self._run.job_path) or {})
-            except TypeError as error:
-                raise BadInput(f"{self._run.job_path} cannot be read ({error}). Restore it.") from None
+            self._last_record = read_job(self._run)
         return self._last_record
 
     @property
@@ -112,39 +95,41 @@ class Job:
             )
         earlier = attempt is not None and attempt < max(known, default=0)
         # The scheduler first: once it says that the job is over, the files are final.
-        word = "REQUEUED" if earlier else self._scheduler_word()
+        scheduled = "REQUEUED" if earlier else self._scheduler_state()
         current = self._run.attempt(attempt)
         ranks, failure = current.statuses(), outcome.first_failure(current)
         code = outcome.final_exit_code(current)
-        if not earlier and (state := _active_state(word, code)):
+        if not earlier and (state := _active_state(scheduled, code)):
             ranks = [replace(rank, status="pending") if rank.state == "waiting" else rank for rank in ranks]
             return JobStatus(state, None, failure.cause if failure else None, current.number, ranks)
         if code is None:
-            code = failure.exit_code if failure else 0 if word == "COMPLETED" else None
+            code = failure.exit_code if failure else 0 if scheduled == "COMPLETED" else None
         cause = failure.cause if failure else None
-        if word not in (None, "COMPLETED", "FAILED", slurm.UNREACHABLE):
+        if scheduled not in (None, "COMPLETED", "FAILED", slurm.UNREACHABLE):
             cause = "; ".join(
-                filter(None, [f"Slurm says {word}" if not earlier else "it was started again", cause])
+                filter(None, [f"Slurm says {scheduled}" if not earlier else "it was started again", cause])
             )
-        if word == "CANCELLED" or (word is None and failure and failure.interrupted):
+        if scheduled == "CANCELLED" or (scheduled is None and failure and failure.interrupted):
             state = "CANCELLED"
         else:
-            state = "SUCCEEDED" if code == 0 and word in (None, "COMPLETED", slurm.UNREACHABLE) else "FAILED"
+            state = (
+                "SUCCEEDED" if code == 0 and scheduled in (None, "COMPLETED", slurm.UNREACHABLE) else "FAILED"
+            )
         ranks = [rank if rank.state == "ended" else rank.abandoned(cause) for rank in ranks]
         damage = (f"{path} is damaged" for path in outcome.damaged_files(current))
         cause = "; ".join(filter(None, [cause, *damage])) or None
         return JobStatus(state, code, cause, current.number, ranks)
 
-    def _scheduler_word(self) -> str | None:
+    def _scheduler_state(self) -> str | None:
         """One of Slurm's states; None where nothing of the job runs any more."""
         record, attempt = self._record, self._run.attempt()
         if record.scheduler == "slurm" and record.id:
             last_attempt = None if outcome.final_exit_code(attempt) is None else attempt.number
-            word, restarts = self._ask_slurm(record, last_attempt)
+            scheduled, restarts = self._ask_slurm(record, last_attempt)
             # A hand-written script may go on after its profiled srun, or be starting its next attempt.
             by_hand = not self._run.runtime.exists() and last_attempt is not None
-            over = by_hand and word == "RUNNING" and restarts <= attempt.number
-            return None if over else word
+            over = by_hand and scheduled == "RUNNING" and restarts <= attempt.number
+            return None if over else scheduled
         if self._supervisors(attempt):
             return "RUNNING"
         if outcome.final_exit_code(attempt) is not None or record.host == host_name():
@@ -152,10 +137,8 @@ class Job:
         hosts = {rank.host for rank in attempt.statuses() if rank.state != "ended"}
         return None if hosts <= {host_name()} else slurm.UNREACHABLE
 
-    def _ask_slurm(self, record: _Record, last_attempt: int | None) -> tuple[str | None, int]:
-        created = math.inf
-        with contextlib.suppress(ValueError):
-            created = calendar.timegm(time.strptime(str(self._run.manifest.get("created")), CREATED_FORMAT))
+    def _ask_slurm(self, record: JobRecord, last_attempt: int | None) -> tuple[str | None, int]:
+        created = created_at(self._run.manifest) or math.inf
         return slurm.job_state(
             slurm.Known(record.id, record.submission, created + _SUBMISSION_S, last_attempt)
         )
@@ -178,7 +161,7 @@ class Job:
                 self._check_folder()
                 waited = time.monotonic() - started
                 # Only then are the ranks' files read, which are thousands.
-                active = _active_state(self._scheduler_word(), outcome.final_exit_code(self._run.attempt()))
+                active = _active_state(self._scheduler_state(), outcome.final_exit_code(self._run.attempt()))
                 if not active and (status := self.status()).ended:
                     return status
                 if timeout is not None and waited >= timeout:
@@ -199,10 +182,10 @@ class Job:
                 self._check_folder()
             processes.send(self._supervisors(self._run.attempt(None if here else 0)), signal.SIGTERM)
             return
-        word = self._scheduler_word() if here else self._ask_slurm(record, None)[0]
-        if word == slurm.UNREACHABLE and not (here and self.status().ended):
+        scheduled = self._scheduler_state() if here else self._ask_slurm(record, None)[0]
+        if scheduled == slurm.UNREACHABLE and not (here and self.status().ended):
             raise RunFailed(f"job {self.id} could not be cancelled: Slurm does not answer here")
-        if word not in (None, slurm.UNREACHABLE, *slurm.ENDED):
+        if scheduled not in (None, slurm.UNREACHABLE, *slurm.ENDED):
             slurm.cancel(self.id)
 
     def logs(self, rank: int = 0, stream: str | None = None) -> str:
@@ -238,9 +221,9 @@ class Job:
         return call.results(self._run, self.id, failure.rank if failure else 0, str(status))
 
 
-def _active_state(word: str | None, exit_code: int | None) -> str | None:
-    if word == slurm.UNREACHABLE:
+def _active_state(scheduled: str | None, exit_code: int | None) -> str | None:
+    if scheduled == slurm.UNREACHABLE:
         return "UNKNOWN" if exit_code is None else None
-    if word is None or word in slurm.ENDED:
+    if scheduled is None or scheduled in slurm.ENDED:
         return None
-    return "PENDING" if word in slurm.QUEUED else "RUNNING"
+    return "PENDING" if scheduled in slurm.QUEUED else "RUNNING"

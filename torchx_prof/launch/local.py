@@ -13,8 +13,8 @@ from torchx_prof.host.network import host_name
 from torchx_prof.node.entry.start import manifest_of
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.rundir import claim
-from torchx_prof.rundir.atomic import write_json
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.job_record import record_local_job
 from torchx_prof.terminal import say
 
 
@@ -22,7 +22,7 @@ def start(request: Any, plan: JobPlan, keep_log_dir: bool) -> None:
     run = RunDir(plan.out)
     claim.claim(run, manifest_of(plan))
     say(f"run folder: {run.path}")
-    logs = Path(request.log_dir) if keep_log_dir else run.path / "logs"
+    logs = Path(request.log_dir) if keep_log_dir else run.logs
     started = []
     for placement in plan.layout.placements():
         params, folder = (
@@ -39,10 +39,7 @@ def start(request: Any, plan: JobPlan, keep_log_dir: bool) -> None:
                 subprocess.Popen(params.args, env=env, cwd=params.cwd, start_new_session=True, **streams)
             )
     known = [processes.identity(process.pid) for process in started]
-    write_json(
-        run.job_path,
-        {"scheduler": "local_cwd", "id": request.app_id, "host": host_name(), "processes": known},
-    )
+    record_local_job(run, request.app_id, host_name(), list(filter(None, known)))
     threading.Thread(target=lambda: [process.wait() for process in started], daemon=True).start()
 
 

@@ -11,7 +11,7 @@ from torchx_prof.notation import parse_windows, spell_numbers
 from torchx_prof.options import sources
 from torchx_prof.options.table import OPTIONS
 from torchx_prof.options.values import Numbers
-from torchx_prof.rundir.folder import MOST_RANKS
+from torchx_prof.rundir.manifest import MOST_RANKS
 
 
 @dataclass(frozen=True, init=False)

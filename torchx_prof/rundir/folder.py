@@ -7,24 +7,26 @@ import os
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchx_prof.errors import BadInput
 from torchx_prof.rundir.atomic import UNREADABLE, create_json, write_json
+from torchx_prof.rundir.manifest import read_manifest
 from torchx_prof.rundir.status import FileKind, RankStatus
-from torchx_prof.rundir.typed import from_json
 
-FORMAT = 1
-MOST_RANKS = 65_536
+_SUFFIXES = {
+    "summary": "summary.json.gz",
+    "sqlite": "sqlite",
+    "qdstrm": "qdstrm",
+    "nvml": "nvml.json",
+    "tensors": "tensors.json",
+    "memory": "memory.pickle",
+}
+_TRACE_SUFFIXES = {".nsys-rep": "nsys-rep", ".gz": "pt.trace.json.gz", ".json": "pt.trace.json"}
 
 
-class _Version(NamedTuple):
-    format: int
-
-
-class _Manifest(NamedTuple):
-    id: str
-    world_size: int
+def suffix_for(kind: FileKind, source: Path) -> str:
+    """How the name of a file from scratch ends in the run folder."""
+    return _TRACE_SUFFIXES[source.suffix] if kind == "trace" else _SUFFIXES[kind]
 
 
 class RunDir:
@@ -34,6 +36,7 @@ class RunDir:
         self.html_report = self.path / "report.html"
         self.job_path = self.path / "job.json"
         self.runtime = self.path / "runtime.zip"
+        self.logs = self.path / "logs"
         self.calls = self.path / "submitit"
 
     def holds_run(self) -> bool:
@@ -45,28 +48,7 @@ class RunDir:
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        """`run.json`: format, id, name, world_size, options and versions."""
-        try:
-            manifest = json.loads(self.manifest_path.read_bytes())
-            version = from_json(_Version, manifest).format
-            if (
-                version <= FORMAT
-                and not 0 < (size := from_json(_Manifest, manifest).world_size) <= MOST_RANKS
-            ):
-                raise ValueError(f"`world_size` cannot be {size}")
-        except (FileNotFoundError, NotADirectoryError):
-            raise BadInput(
-                f"{self.path} is not a run folder: it has no run.json. "
-                "Give the folder that was printed when the job was submitted."
-            ) from None
-        except UNREADABLE as error:
-            raise BadInput(
-                f"{self.manifest_path} cannot be read ({error}). "
-                "Restore it, or give the trace files themselves to `torchx-prof report`."
-            ) from None
-        if version > FORMAT:
-            raise BadInput(f"{self.path} has format {version}, and this release reads {FORMAT}. Upgrade it.")
-        return dict(manifest)
+        return read_manifest(self.manifest_path)
 
     def attempts(self) -> list[int]:
         found = (re.fullmatch(r"attempt-([0-9]+)", name) for name in os.listdir(self.path))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import numpy as np
 
+from torchx_prof.rundir import nvml_file
 from torchx_prof.traces.chunks import Chunks
 from torchx_prof.traces.model import DeviceSamples, Unreadable
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from torchx_prof.traces.database import Database
     from torchx_prof.traces.model import Column
 
-NVML_FORMAT = 1
 
 # nsys has renamed these between versions. Reads and writes add up to the DRAM figure.
 _NSYS_METRICS = {
@@ -64,26 +64,15 @@ class _Version(msgspec.Struct):
     format: int
 
 
-class _NvmlDevice(msgspec.Struct):
-    device: int
-    samples: dict[str, list[int | float | None]]
-    pci: str | None = None
-
-
-class _NvmlFile(msgspec.Struct):
-    source: str
-    devices: list[_NvmlDevice]
-
-
 def read_nvml_samples(path: Path) -> list[DeviceSamples]:
     try:
         data = b"".join(Chunks(path))
         version = msgspec.json.decode(data, type=_Version).format
-        if version > NVML_FORMAT:
+        if version > nvml_file.FORMAT:
             raise Unreadable(
-                f"it has format {version}, and this release reads {NVML_FORMAT}; upgrade torchx_prof"
+                f"it has format {version}, and this release reads {nvml_file.FORMAT}; upgrade torchx_prof"
             )
-        stored = msgspec.json.decode(data, type=_NvmlFile)
+        stored = msgspec.json.decode(data, type=nvml_file.NvmlFile)
         return [
             DeviceSamples(d.device, stored.source, d.pci, _nvml_columns(d.samples)) for d in stored.devices
         ]
@@ -92,7 +81,7 @@ def read_nvml_samples(path: Path) -> list[DeviceSamples]:
 
 
 def _nvml_columns(samples: dict[str, list[int | float | None]]) -> dict[str, tuple[Column, Column]]:
-    times = np.array(samples.pop("time_ns", []), np.int64)
+    times = np.array(samples.pop(nvml_file.TIME_COLUMN, []), np.int64)
     columns = {}
     for name, stored in samples.items():
         values = np.array(stored, np.float64)

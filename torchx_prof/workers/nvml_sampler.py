@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import os
 import select
 import threading
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from torchx_prof.json_lines import LineReader, tell_supervisor
-from torchx_prof.rundir.atomic import replacing
+from torchx_prof.rundir.nvml_file import TIME_COLUMN, NvmlDevice, NvmlFile
 
 # NVML wants the two samples of a GPM reading to be over 100 ms apart.
 _GPM_GAP_S = 0.105
@@ -54,7 +53,7 @@ class Gpu:
     def sample(self) -> Sample:
         nvml, handle = self._nvml, self._handle
         return {
-            "time_ns": time.time_ns(),
+            TIME_COLUMN: time.time_ns(),
             "gpu_util_pct": self._read(lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu),
             "power_w": self._read(lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000),
             "sm_clock_mhz": self._read(lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM)),
@@ -91,7 +90,7 @@ class Gpu:
         return {name: m.value if m.nvmlReturn == 0 and m.value == m.value else None for name, m in results}
 
 
-def _each_by_itself(calls: list[Callable[[], _Result]]) -> list[_Result | None]:
+def _call_in_threads(calls: list[Callable[[], _Result]]) -> list[_Result | None]:
     """None for a call that fails or hangs."""
     results: list[_Result | None] = [None] * len(calls)
 
@@ -137,9 +136,9 @@ def job_gpus(nvml: Any, visible: list[str] | None, count: int) -> list[Gpu | Non
     indices = range(nvml.nvmlDeviceGetCount())
     entries = list(map(str, indices)) if visible is None else visible
     by_uuid = any(entry.startswith("GPU-") for entry in entries)
-    uuids = _each_by_itself([functools.partial(uuid_of, index) for index in indices if by_uuid])
+    uuids = _call_in_threads([functools.partial(uuid_of, index) for index in indices if by_uuid])
     entries = list(itertools.takewhile(names_a_gpu, entries))[: count or None]
-    return _each_by_itself([functools.partial(opened, *numbered) for numbered in enumerate(entries)])
+    return _call_in_threads([functools.partial(opened, *numbered) for numbered in enumerate(entries)])
 
 
 class Sampler:
@@ -176,10 +175,8 @@ class Sampler:
         for gpu, samples in zip(self._gpus, map(list, self._samples), strict=True):
             names = dict.fromkeys(name for sample in samples for name in sample if sample[name] is not None)
             columns = {name: [sample.get(name) for sample in samples] for name in names}
-            devices.append({"device": gpu.device, "pci": gpu.pci, "samples": columns})
-        source = "nvml-gpm" if self._with_gpm else "nvml"
-        with replacing(path) as draft:
-            draft.write_text(json.dumps({"format": 1, "source": source, "devices": devices}))
+            devices.append(NvmlDevice(gpu.device, columns, gpu.pci))
+        NvmlFile("nvml-gpm" if self._with_gpm else "nvml", devices).write(path)
         return [
             gpu.device for gpu, thread in zip(self._gpus, self._threads, strict=True) if thread.is_alive()
         ]

@@ -23,11 +23,11 @@ from torchx_prof.notation import spell_numbers
 from torchx_prof.nsys.importer import import_stream
 from torchx_prof.nsys.program import export_sqlite
 from torchx_prof.rundir.atomic import replacing
+from torchx_prof.rundir.folder import suffix_for
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import FileKind, RunFile, Status, WindowStatus
 from torchx_prof.workers.counting import Count, count_kineto, count_nsys
 
-_SUFFIXES = {"qdstrm": "qdstrm", "nvml": "nvml.json", "tensors": "tensors.json", "memory": "memory.pickle"}
 _BEING_SAVED = "the window is being saved"
 
 
@@ -42,7 +42,7 @@ class Saver:
         files = [(kind, Path(path), tag) for kind, path, tag in self._order.files]
         try:
             for kind, path, tag in files:
-                self._publish(kind, path, tag + _suffix(kind, path))
+                self._publish(kind, path, tag)
             streams = [path for kind, path, _ in files if kind == "qdstrm"]
             files += [("trace", report, "") for stream in streams if (report := self._import_again(stream))]
         except OSError as error:
@@ -75,7 +75,8 @@ class Saver:
             self._reduce(path, tag)
             self._tell(self._window.status, self._window.reason)
         for path in {*(path for path, _ in readable), *(path for _, path, _ in files)}:
-            # The session counts on its reports' names. The agent may still be reading a Kineto trace.
+            # Free the space. An nsys report keeps its name, by which the session tells that nsys wrote it.
+            # A Kineto trace keeps its content for the agent, which may still have it open.
             with contextlib.suppress(FileNotFoundError):
                 if self._order.nsys:
                     os.truncate(path, 0)
@@ -83,9 +84,9 @@ class Saver:
                     path.unlink()
         return None
 
-    def _publish(self, kind: FileKind, source: Path, suffix: str) -> None:
+    def _publish(self, kind: FileKind, source: Path, tag: str = "") -> None:
         order, attempt = self._order, self._attempt.find()
-        target = attempt.file_path(kind, order.window, order.rank, order.host, suffix)
+        target = attempt.file_path(kind, order.window, order.rank, order.host, tag + suffix_for(kind, source))
         with replacing(target) as draft:
             shutil.copyfile(source, draft)
         self._window.files.append(RunFile(kind, str(target.relative_to(attempt.run.path))))
@@ -98,7 +99,7 @@ class Saver:
         imported = import_stream(stream, report, Path(order.nsys_folder)) if order.nsys_folder else None
         if imported is None:
             return None
-        self._publish("trace", report, "nsys-rep")
+        self._publish("trace", report)
         if imported == "flawed":
             tell_supervisor(note=f"nsys's importer met errors, so window {order.window} may lack events")
         (kept,) = (file for file in window.files if file.kind == "qdstrm")
@@ -150,22 +151,16 @@ class Saver:
 
             steps = None if order.steps is None else self._window.steps
             write_summary(trace, summary, rank=order.rank, host=order.host, steps=steps)
-            self._publish("summary", summary, f"{tag}summary.json.gz")
+            self._publish("summary", summary, tag)
         except Exception as error:
             why = f"{error.name} is not installed here" if isinstance(error, ImportError) else str(error)
             tell_supervisor(note=f"reducing the trace is left to `torchx-prof report`: {why}")
             if order.nsys and trace.exists():
-                self._publish("sqlite", trace, f"{tag}sqlite")
+                self._publish("sqlite", trace, tag)
 
     def _tell(self, status: Status, reason: str | None, **more: object) -> None:
         self._window.status, self._window.reason = status, reason
         tell_supervisor(window=asdict(self._window), **more)
-
-
-def _suffix(kind: FileKind, path: Path) -> str:
-    if kind != "trace":
-        return _SUFFIXES[kind] + (".gz" if path.suffix == ".gz" else "")
-    return {".nsys-rep": "nsys-rep", ".gz": "pt.trace.json.gz"}.get(path.suffix, "pt.trace.json")
 
 
 def main() -> int:

@@ -21,9 +21,10 @@ from torchx_prof.plan.layout import Group
 from torchx_prof.plan.nsys_flags import nsys_flags
 from torchx_prof.plan.rank_variables import rank_variables
 from torchx_prof.rundir import claim
-from torchx_prof.rundir.atomic import create_json, read_json
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
+from torchx_prof.rundir.job_record import record_job
+from torchx_prof.rundir.manifest import new_manifest
 from torchx_prof.terminal import say
 
 
@@ -88,21 +89,21 @@ def _run_folder(command: list[str], profile: Profile, info: LaunchInfo) -> RunDi
     default = f"prof-runs/{name}-%j" + (f".{info.step}" if info.step else "")
     out = os.path.abspath(os.path.expanduser(profile.out or default).replace("%j", info.job_id))
     versions = {"torchx_prof": __version__, "python": platform.python_version()}
-    manifest = claim.manifest(info.job_id, name, info.world_size, profile.to_json(), versions)
+    manifest = new_manifest(info.job_id, name, info.world_size, profile.to_json(), versions)
     if info.job_id == slurm_job_id(os.environ):
         return claim_at_start(out, manifest, "slurm", info.job_id)
     run = RunDir(out)
     try:
         if claim.claim(run, manifest):
             say(f"run folder: {run.path}")
-        claim.record_job(run, "exec", info.job_id)
+        record_job(run, "exec", info.job_id)
     except OSError as error:
         raise BadInput(f"out={out!r} cannot be written: {error.strerror}. Give another folder.") from None
     return run
 
 
 def _next_attempt(run: RunDir, info: LaunchInfo) -> Attempt:
-    """A requeue, a restart by torchrun and a second srun each find the earlier attempts taken."""
+    """The first attempt that this rank may join. A requeue, a restart or a second srun gets a new one."""
     restarts = (os.environ.get(name, "") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     number = sum(int(count) for count in restarts if count.isdigit())
     with contextlib.suppress(OSError):
@@ -113,10 +114,7 @@ def _next_attempt(run: RunDir, info: LaunchInfo) -> Attempt:
 
 def _joins(attempt: Attempt, info: LaunchInfo) -> bool:
     """Launches that run side by side must not fill one attempt between them."""
-    path = attempt.path / "launch.json"
-    ours = {"launch": info.launch, "requeues": os.environ.get("SLURM_RESTART_COUNT", "0")}
-    # A file that cannot be read yet is being written by a peer, where there are no hard links.
-    same = create_json(path, ours) or read_json(path) in (ours, None)
+    same = claim.join_launch(attempt, info.launch, os.environ.get("SLURM_RESTART_COUNT", "0"))
     return same and attempt.create_status(new_status(info.rank))
 
 
@@ -132,7 +130,7 @@ def _wins_counters(profile: Profile, info: LaunchInfo, attempt: Attempt) -> bool
     if profile.ranks == "all" and info.local_rank:
         return False
     try:
-        return create_json(attempt.path / "collectors" / f"{network.host_name()}.json", {"rank": info.rank})
+        return claim.claim_counters(attempt, network.host_name(), info.rank)
     except OSError:
         return info.local_rank == 0
 

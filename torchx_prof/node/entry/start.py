@@ -10,6 +10,8 @@ from torchx_prof.errors import BadInput
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.job_record import record_job
+from torchx_prof.rundir.manifest import new_manifest
 from torchx_prof.terminal import say
 
 
@@ -34,7 +36,7 @@ class Start(NamedTuple):
 
 def manifest_of(plan: JobPlan) -> dict[str, Any]:
     layout = plan.layout
-    return claim.manifest(plan.id, layout.name, layout.world_size, layout.profile.to_json(), plan.versions)
+    return new_manifest(plan.id, layout.name, layout.world_size, layout.profile.to_json(), plan.versions)
 
 
 def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: str) -> RunDir:
@@ -44,7 +46,7 @@ def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: s
         try:
             if claim.claim(run, manifest):
                 say(f"run folder: {run.path}")
-            if claim.record_job(run, scheduler, job_id):
+            if record_job(run, scheduler, job_id):
                 break
         except BadInput:
             continue
