@@ -26,15 +26,16 @@ def run(args: argparse.Namespace) -> int:
     if before.name == after.name:
         before.name, after.name = args.before, args.after
     from torchx_prof.report.comparison import Comparison
-    from torchx_prof.report.model import encode_json
+    from torchx_prof.report.render.json_documents import diff_document, encode_json
 
     comparison = Comparison(before, after)
     if args.json:
-        print(encode_json(comparison.document(limit)).decode())
+        print(encode_json(diff_document(comparison, limit)).decode())
     else:
         from torchx_prof.report.render.console import show
+        from torchx_prof.report.render.diff_text import render_diff
 
-        show(comparison.render(args.top))
+        show(render_diff(comparison, args.top))
     if limit is not None and comparison.exceeds(limit):
         raise RunFailed(
             f"the step is {comparison.step.change_pct:g}% longer, and --fail-above allows {limit:g}%."

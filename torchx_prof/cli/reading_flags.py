@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from torchx_prof.report.api import Report
     from torchx_prof.report.load.reading import Progress
-    from torchx_prof.report.model import Report
 
 _MAX_DEFAULT_JOBS = 8
 

@@ -1,19 +1,46 @@
-"""From paths to a report."""
+"""`load_report`, and the `Report` that it returns: the model with its renderers attached."""
 
 from __future__ import annotations
 
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from torchx_prof.errors import BadInput
 from torchx_prof.report.load.loose_files import load_files
 from torchx_prof.report.load.reading import Progress, Reader
 from torchx_prof.report.load.trace_file import ReadOptions
-from torchx_prof.report.model import Report
+from torchx_prof.report.model import ReportModel
+from torchx_prof.report.render.json_documents import encode_json, report_document
 from torchx_prof.rundir.folder import RunDir
 
-__all__ = ["Report", "load_report"]
+
+class Report(ReportModel):
+    """`ranks`, `stragglers` and `findings` have the fields of `report --json` as attributes."""
+
+    def to_json(self) -> dict[str, Any]:
+        """What `report --json` prints, as plain dictionaries and lists."""
+        return msgspec.to_builtins(report_document(self))
+
+    def json_bytes(self) -> bytes:
+        return encode_json(report_document(self))
+
+    def write_html(self, path: str | os.PathLike[str]) -> None:
+        # On use, like the text's renderer: jinja2 and rich are slow to import.
+        from torchx_prof.report.render.html import write_html
+
+        write_html(self, Path(path))
+
+    def __str__(self) -> str:
+        from torchx_prof.report.render.text import as_plain_text
+
+        return as_plain_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report {self.name!r}: {self.verdict!r}>"
 
 
 def load_report(

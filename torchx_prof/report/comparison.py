@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
 
-from torchx_prof.analysis.job.changes import Change, change, changes
+from msgspec import Struct
+
 from torchx_prof.analysis.units import duration
 from torchx_prof.errors import BadInput
-from torchx_prof.report.model import BREAKDOWN, FORMAT, Report
+from torchx_prof.report.model import BREAKDOWN, ReportModel
 from torchx_prof.summary.model import TABLES
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+
+class Change(Struct, gc=False):
+    name: str
+    before_ns: int | None  # None where a run lacks the name
+    after_ns: int | None
+    change_ns: int
+    change_pct: float | None
+
+
+def change(name: str, before: int | None, after: int | None) -> Change:
+    difference = (after or 0) - (before or 0)
+    return Change(name, before, after, difference, round(100 * difference / before, 2) if before else None)
+
+
+def changes(before: Mapping[str, int], after: Mapping[str, int]) -> list[Change]:
+    """The largest first, whichever way it goes."""
+    rows = (change(name, before.get(name), after.get(name)) for name in before.keys() | after.keys())
+    return sorted(rows, key=lambda row: (-abs(row.change_ns), row.name))
 
 
 class Comparison:
     """Figures are per step, so the runs may differ in length. Without step marks they are per rank."""
 
-    def __init__(self, before: Report, after: Report) -> None:
+    def __init__(self, before: ReportModel, after: ReportModel) -> None:
         for report in (before, after):
             if not report.job.steady:
                 raise BadInput(f"{report.name} has no events to compare. {' '.join(report.problems()[:1])}")
@@ -67,56 +83,14 @@ class Comparison:
             notes.append("The change is within the spread of the steps in each run.")
         return notes
 
-    def document(self, limit_pct: float | None) -> dict[str, Any]:
-        sides = {
-            side: {"name": r.name, "complete": r.complete, "step_ns": r.step_ns, "verdict": r.verdict}
-            for side, r in (("before", self.before), ("after", self.after))
-        }
-        return {
-            "format": FORMAT,
-            "verdict": self.verdict,
-            "fail_above_pct": limit_pct,
-            "failed": limit_pct is not None and self.exceeds(limit_pct),
-            "notes": self.notes,
-            **sides,
-            "step": self.step,
-            "breakdown": self.breakdown,
-            "averages": self.averages,
-        }
 
-    def render(self, rows: int) -> Iterator[RenderableType]:
-        from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, safe, table
-
-        yield safe(self.verdict, "bold")
-        for side, report in (("Before", self.before), ("After", self.after)):
-            yield safe(f"{side}, {report.name}: {report.verdict}")
-        yield from (safe(note, "yellow") for note in self.notes)
-        sections = [("Per step" if self.before.job.marked else "Per rank", [self.step, *self.breakdown])]
-        for name, title in TABLE_TITLES.items():
-            sections.append((title, [row for row in self.averages[name] if row.change_ns][:rows]))
-        for title, section in sections:
-            if section:
-                yield BLANK
-                cells = ([kernel_label(row.name), *_cells(row)] for row in section)
-                yield table([title, *(f"{h:>9}" for h in ("before", "after", "change", "%"))], cells)
-
-
-def _times(report: Report, table: str) -> dict[str, int]:
+def _times(report: ReportModel, table: str) -> dict[str, int]:
     rows = report.averages[table]
     return {
         row.name: row.total_ns // row.ranks if row.per_step_ns is None else row.per_step_ns for row in rows
     }
 
 
-def _step_range(report: Report) -> tuple[int, int]:
+def _step_range(report: ReportModel) -> tuple[int, int]:
     durations = [step.duration_ns for steps in report.job.steady.values() for step in steps.values()]
     return min(durations), max(durations)
-
-
-def _cells(row: Change) -> list[str]:
-    share = "new" if row.before_ns is None else "gone" if row.after_ns is None else ""
-    return [
-        *("-" if time is None else duration(time) for time in (row.before_ns, row.after_ns)),
-        "+" * (row.change_ns > 0) + duration(row.change_ns),
-        share or ("" if row.change_pct is None else f"{row.change_pct:+.1f}%"),
-    ]

@@ -6,34 +6,36 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torchx_prof.analysis.job.model import WindowKey
 from torchx_prof.analysis.steps import median
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.matching import Match
     from torchx_prof.analysis.job.model import JobSummary
-    from torchx_prof.summary.model import WindowSummary
 
-_Evidence = tuple["WindowSummary", "WindowSummary", list[int]]
+_Evidence = tuple[WindowKey, WindowKey, list[int]]
+_Links = dict[WindowKey, dict[WindowKey, int]]
 
 
 class Clocks:
     """Each window has a correction of its own, because clocks drift over a long job."""
 
     def __init__(self, job: JobSummary, matches: list[Match]) -> None:
-        self._origins: dict[int, int] = {}
+        self._origins: dict[WindowKey, int] = {}
         links = _links(_collective_ends(matches))
         self.basis = "collectives" if links else "host clocks"
         if not links and (links := _links(_step_ends(job))):
             self.basis = "step ends"
-        for window in (window for rank in job.ranks for window in rank.windows):
-            if id(window) not in self._origins:
-                self._spread(id(window), window.origin_ns, links)
+        for rank in job.ranks:
+            for index, window in enumerate(rank.windows):
+                if (key := (rank.rank or 0, index)) not in self._origins:
+                    self._spread(key, window.origin_ns, links)
 
-    def origin_ns(self, window: WindowSummary) -> int:
+    def origin_ns(self, window: WindowKey) -> int:
         """The window's time 0, as Unix time on the clock of the lowest rank that it is linked to."""
-        return self._origins[id(window)]
+        return self._origins[window]
 
-    def _spread(self, root: int, origin: int, links: dict[int, dict[int, int]]) -> None:
+    def _spread(self, root: WindowKey, origin: int, links: _Links) -> None:
         self._origins[root] = origin
         queue = deque([root])
         while queue:
@@ -44,11 +46,11 @@ class Clocks:
                     queue.append(other)
 
 
-def _links(evidence: Iterator[_Evidence]) -> dict[int, dict[int, int]]:
-    differences: dict[tuple[int, int], list[int]] = defaultdict(list)
+def _links(evidence: Iterator[_Evidence]) -> _Links:
+    differences: dict[tuple[WindowKey, WindowKey], list[int]] = defaultdict(list)
     for first, other, leads in evidence:
-        differences[id(first), id(other)] += leads
-    links: dict[int, dict[int, int]] = defaultdict(dict)
+        differences[first, other] += leads
+    links: _Links = defaultdict(dict)
     for (one, another), leads in differences.items():
         lead = median(leads)
         links[one][another], links[another][one] = lead, -lead
@@ -68,6 +70,6 @@ def _step_ends(job: JobSummary) -> Iterator[_Evidence]:
     if not job.marked or (len(hosts) == 1 and None not in hosts):
         return
     for steps in job.ranks_of_step.values():
-        ends = [(s.window, s.window.steps[s.position].start_ns + s.duration_ns) for s in steps.values()]
+        ends = [(s.window_key, s.window.steps[s.position].start_ns + s.duration_ns) for s in steps.values()]
         for window, end in ends[1:]:
             yield ends[0][0], window, [ends[0][1] - end]

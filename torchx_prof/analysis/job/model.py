@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from torchx_prof.analysis.steps import distorted_edges, median
@@ -13,6 +14,8 @@ from torchx_prof.summary.model import Metrics, StepCost, WindowSummary
 
 # A step's number, and how often the rank has used that number before.
 StepKey = tuple[int | None, int]
+# A rank, and the position among its windows.
+WindowKey = tuple[int, int]
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Rank:
     reason: str | None = None
     exit_code: int | None = None
     windows: list[WindowSummary] = field(default_factory=list)
+    # For each window, the files that hold its events. A summary holds none.
+    trace_files: list[list[Path]] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     metrics: list[Metrics] = field(default_factory=list)
     metrics_reason: str | None = None
@@ -32,6 +37,7 @@ class Rank:
 class RankStep(NamedTuple):
     window: WindowSummary
     position: int  # in the window's steps
+    window_key: WindowKey
 
     @property
     def duration_ns(self) -> int:
@@ -46,12 +52,12 @@ def median_cost(costs: Collection[StepCost]) -> StepCost:
     return StepCost(*(median(getattr(cost, name) for cost in costs) for name in StepCost.__struct_fields__))
 
 
-def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
+def _keyed_steps(rank: int, windows: list[WindowSummary]) -> dict[StepKey, RankStep]:
     uses: Counter[int | None] = Counter()
     steps = {}
-    for window in rank.windows:
+    for index, window in enumerate(windows):
         for position, step in enumerate(window.steps):
-            steps[step.step, uses[step.step]] = RankStep(window, position)
+            steps[step.step, uses[step.step]] = RankStep(window, position, (rank, index))
             uses[step.step] += 1
     return steps
 
@@ -60,7 +66,9 @@ class JobSummary:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
         self.steps = {
-            rank.rank: _keyed_steps(rank) for rank in ranks if rank.rank is not None and rank.windows
+            rank.rank: _keyed_steps(rank.rank, rank.windows)
+            for rank in ranks
+            if rank.rank is not None and rank.windows
         }
         self.marked = any(number is not None for steps in self.steps.values() for number, _ in steps)
         self.has_gpu = any(d.device is not None for rank in ranks for w in rank.windows for d in w.devices)
@@ -71,7 +79,7 @@ class JobSummary:
         found = set()
         for steps in self.steps.values():
             edges: set[int] = set()
-            for key, (window, position) in steps.items():
+            for key, (window, position, _) in steps.items():
                 if position == 0:
                     edges = distorted_edges([step.duration_ns for step in window.steps])
                 if position in edges:
@@ -82,14 +90,14 @@ class JobSummary:
     def steady(self) -> dict[int, dict[StepKey, RankStep]]:
         """Per rank, the steps that figures and findings rest on."""
         # A file that was cut lacks events of any step. It is used only if there is nothing better.
-        wishes: list[Callable[[StepKey, RankStep], bool]] = [
+        filters: list[Callable[[StepKey, RankStep], bool]] = [
             lambda key, step: not step.window.cut_short and key not in self.distorted,
             lambda key, step: key not in self.distorted,
             lambda key, step: True,
         ]
-        for wish in wishes:
+        for keep in filters:
             chosen = {
-                rank: {k: s for k, s in steps.items() if (k[0] is not None) == self.marked and wish(k, s)}
+                rank: {k: s for k, s in steps.items() if (k[0] is not None) == self.marked and keep(k, s)}
                 for rank, steps in self.steps.items()
             }
             if any(chosen.values()):

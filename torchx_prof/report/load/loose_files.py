@@ -10,8 +10,9 @@ from pathlib import Path
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.units import plural
 from torchx_prof.errors import BadInput
-from torchx_prof.report.load.reading import Loaded, Reader, add_problem, add_window
+from torchx_prof.report.load.reading import Reader, add_problem, add_window
 from torchx_prof.report.load.trace_file import Reading
+from torchx_prof.report.model import Loaded
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.summary.model import WindowSummary
 
@@ -29,25 +30,23 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     loaded = Loaded(paths[0].resolve().name if len(paths) == 1 else plural(len(files), "file"), [])
     ranks: dict[int, Rank] = {}
     members: list[tuple[Reading, Rank]] = []
-    unplaced: list[tuple[Reading, WindowSummary | None]] = []
+    unnumbered: list[tuple[Reading, WindowSummary | None]] = []
     # Files with events choose first, so that a stray file cannot take a real rank's number.
     for reading in sorted(readings, key=lambda reading: not any(w.event_count for w in reading.windows)):
         windows: list[WindowSummary | None] = [*reading.windows] or [None]
         for window, number in zip(windows, _claimed_ranks(reading), strict=True):
             if number is None or (number in ranks and not _continues(ranks[number], window)):
-                unplaced.append((reading, window))
+                unnumbered.append((reading, window))
                 if number is not None and window is not None:
                     loaded.notes.append(
                         f"{reading.path.name} also claims rank {number}, so it got a free number."
                     )
             else:
-                members.append(
-                    (reading, _add(ranks.setdefault(number, Rank(number)), reading, window, loaded))
-                )
+                members.append((reading, _add(ranks.setdefault(number, Rank(number)), reading, window)))
     free = (number for number in itertools.count() if number not in ranks)
     strays = []
     by_process: dict[tuple[str | None, int], Rank] = {}
-    for reading, window in unplaced:
+    for reading, window in unnumbered:
         if window is None:
             strays.append(rank := Rank(None))
         elif (
@@ -59,9 +58,9 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
         else:
             number = next(free)
             rank = ranks[number] = by_process[window.host, window.pid] = Rank(number)
-        members.append((reading, _add(rank, reading, window, loaded)))
+        members.append((reading, _add(rank, reading, window)))
     for reading, rank in members:
-        rank.windows.sort(key=lambda window: _extent(window)[0])
+        _sort_windows(rank)
         if reading.status != "complete":
             add_problem(rank, reading)
     loaded.ranks = [*(ranks[number] for number in sorted(ranks)), *strays]
@@ -73,13 +72,17 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     return loaded
 
 
-def _add(rank: Rank, reading: Reading, window: WindowSummary | None, loaded: Loaded) -> Rank:
+def _add(rank: Rank, reading: Reading, window: WindowSummary | None) -> Rank:
     if window is None:
         rank.files.append(str(reading.path))
     else:
-        add_window(rank, window, str(reading.path))
-        loaded.sources[id(window)] = [] if reading.is_summary else [reading.path]
+        add_window(rank, window, str(reading.path), [] if reading.is_summary else [reading.path])
     return rank
+
+
+def _sort_windows(rank: Rank) -> None:
+    pairs = sorted(zip(rank.windows, rank.trace_files, strict=True), key=lambda pair: _extent(pair[0])[0])
+    rank.windows, rank.trace_files = [window for window, _ in pairs], [files for _, files in pairs]
 
 
 def _traces_in(folder: Path) -> list[Path]:
@@ -121,7 +124,7 @@ def _extent(window: WindowSummary) -> tuple[int, int]:
 
 
 def _follows(rank: Rank, window: WindowSummary) -> bool:
-    """As `_continues`, where nothing but the process id ties the two together."""
+    """A stricter `_continues`, for when only the process id ties the two together: both need events."""
     return bool(window.event_count and rank.windows) and _continues(rank, window)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchx_prof.analysis.job.model import Rank
@@ -17,21 +17,6 @@ Request = tuple[Path, list[int] | None]  # a file, and the steps that finished i
 
 # Below this size a file is read faster than a worker can hand back the result.
 _WORTH_A_WORKER_BYTES = 200_000
-
-
-@dataclass
-class Loaded:
-    name: str
-    ranks: list[Rank]
-    # The files that hold the events of a window, by its id().
-    sources: dict[int, list[Path]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    tensor_files: list[Path] = field(default_factory=list)
-    attempt: int | None = None
-    running: bool = False
-
-    def source_of(self, window: WindowSummary) -> list[Path]:
-        return self.sources[id(window)]
 
 
 @dataclass(frozen=True)
@@ -75,13 +60,14 @@ def _size(path: Path) -> int:
         return 0
 
 
-def add_window(rank: Rank, window: WindowSummary, name: str) -> None:
+def add_window(rank: Rank, window: WindowSummary, name: str, trace_files: list[Path]) -> None:
     rank.host = rank.host or window.host
     rank.metrics += window.metrics
     if name not in rank.files:
         rank.files.append(name)
     if window.event_count:
         rank.windows.append(window)
+        rank.trace_files.append(trace_files)
 
 
 def add_problem(rank: Rank, reading: Reading) -> None:

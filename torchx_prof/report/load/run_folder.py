@@ -10,8 +10,9 @@ from pathlib import Path
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.errors import BadInput
-from torchx_prof.report.load.reading import Loaded, Reader, add_problem, add_window
+from torchx_prof.report.load.reading import Reader, add_problem, add_window
 from torchx_prof.report.load.trace_file import Reading
+from torchx_prof.report.model import Loaded
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
 from torchx_prof.summary.model import WindowSummary
@@ -30,7 +31,7 @@ class _Part:
 
     @property
     def finished(self) -> list[int] | None:
-        """None until the node has counted the window, and for a whole one that it saw no steps in."""
+        """The steps to keep. None keeps all: the node has not counted them, or no agent did."""
         unknown = self.status.events is None or self.status.status == "complete"
         return self.status.steps or (None if unknown else [])
 
@@ -49,7 +50,7 @@ def load_run(run: RunDir, attempt: int | None, reader: Reader) -> Loaded:
     parts_of: dict[int, list[_Part]] = defaultdict(list)
     for part in parts:
         parts_of[part.task].append(part)
-    tasks = [_ranks_of_task(run, status, parts_of[status.rank], loaded) for status in statuses]
+    tasks = [_ranks_of_task(run, status, parts_of[status.rank]) for status in statuses]
     _number_launched_ranks(tasks, statuses)
     loaded.ranks = sorted((rank for ranks in tasks for rank in ranks), key=lambda rank: rank.rank or 0)
     loaded.tensor_files = [run.path / path for part in parts for path in part.status.paths("tensors")]
@@ -92,7 +93,7 @@ def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
             part.readings = part.readings or readings
 
 
-def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: Loaded) -> list[Rank]:
+def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part]) -> list[Rank]:
     """One rank, or one per process where the task was a launcher."""
     reason = status.reason or (None if status.status == "complete" else f"the rank is {status.state}")
 
@@ -117,8 +118,7 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
                     if reading.path.is_relative_to(run.path)
                     else str(reading.path)
                 )
-                add_window(by_process[window.pid if is_launcher else 0], window, name)
-                loaded.sources[id(window)] = paths
+                add_window(by_process[window.pid if is_launcher else 0], window, name, paths)
     ranks = list(by_process.values()) or [new_rank()]
     for part in parts:
         # The status already says what was wrong when the window was saved. This is for damage since then.

@@ -12,12 +12,13 @@ from markupsafe import Markup
 from torchx_prof.analysis.job.stragglers import waits_by_rank
 from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration
-from torchx_prof.report.model import BREAKDOWN, encode_json
+from torchx_prof.report.model import BREAKDOWN
+from torchx_prof.report.render.json_documents import encode_json
 from torchx_prof.report.render.output import writing
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.model import RankStep
-    from torchx_prof.report.model import Report
+    from torchx_prof.report.model import ReportModel
 
 # These keep the page small for any job. The JSON has everything.
 _MAX_ROWS = 2000
@@ -26,7 +27,7 @@ _MAX_METRIC_SERIES = 256
 _SCRIPTS = ("common.js", "ranks.js", "charts.js", "tables.js")
 
 
-def write_html(report: Report, path: Path) -> None:
+def write_html(report: ReportModel, path: Path) -> None:
     assets = resources.files("torchx_prof.report.render") / "assets"
 
     def asset(name: str) -> str:
@@ -50,7 +51,7 @@ def _with_code(text: str) -> Markup:
     return Markup().join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in enumerate(parts))
 
 
-def _page_data(report: Report) -> dict[str, Any]:
+def _page_data(report: ReportModel) -> dict[str, Any]:
     job = report.job
     late = {straggler.rank for straggler in report.stragglers}
     return {
@@ -81,7 +82,7 @@ def _page_data(report: Report) -> dict[str, Any]:
     }
 
 
-def _heat(report: Report) -> dict[str, Any] | None:
+def _heat(report: ReportModel) -> dict[str, Any] | None:
     """Microseconds per rank and step, for each figure that the map can show."""
     job = report.job
     keys = {key for steps in job.steps.values() for key in steps if key[0] is not None}
@@ -116,7 +117,7 @@ def _heat(report: Report) -> dict[str, Any] | None:
     }
 
 
-def _timeline(report: Report) -> dict[str, Any] | None:
+def _timeline(report: ReportModel) -> dict[str, Any] | None:
     """The step that most ranks have a sketch of, on the corrected clock."""
     sketched: dict[object, dict[int, RankStep]] = {}
     for rank, steps in report.job.steps.items():
@@ -127,7 +128,8 @@ def _timeline(report: Report) -> dict[str, Any] | None:
         return None
     chosen = max(sketched.values(), key=len)
     starts = {
-        r: report.clocks.origin_ns(s.window) + s.window.steps[s.position].start_ns for r, s in chosen.items()
+        r: report.clocks.origin_ns(s.window_key) + s.window.steps[s.position].start_ns
+        for r, s in chosen.items()
     }
     first, basis = next(iter(chosen.values())), report.clocks.basis
     if max(starts.values()) - min(starts.values()) > 2 * median(step.duration_ns for step in chosen.values()):
@@ -148,7 +150,7 @@ def _timeline(report: Report) -> dict[str, Any] | None:
     }
 
 
-def _metrics(report: Report) -> list[dict[str, Any]]:
+def _metrics(report: ReportModel) -> list[dict[str, Any]]:
     found = []
     for rank in report.job.ranks:
         for metrics in rank.metrics:

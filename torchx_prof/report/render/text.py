@@ -17,7 +17,7 @@ from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label,
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.tables import JobAverage, RankEntry
-    from torchx_prof.report.model import Report
+    from torchx_prof.report.model import ReportModel
 
 DEFAULT_ROWS = 5
 _FINDINGS = 3
@@ -34,11 +34,11 @@ _METRICS = {
 }
 
 
-def as_plain_text(report: Report) -> str:
+def as_plain_text(report: ReportModel) -> str:
     return plain(render(report))
 
 
-def render(report: Report, *, rows: int | None = None, full: bool = False) -> Iterator[RenderableType]:
+def render(report: ReportModel, *, rows: int | None = None, full: bool = False) -> Iterator[RenderableType]:
     """`full` adds every finding, rank, note and table."""
     rows = rows if rows is not None else 20 if full else DEFAULT_ROWS
     yield safe(report.verdict, "bold")
@@ -76,7 +76,7 @@ def _lines(lines: list[str], style: str, full: bool) -> Iterator[Text]:
         yield safe(f"... and {len(lines) - len(shown):,} more; see --full", style)
 
 
-def _gpu_metrics(report: Report, full: bool) -> Iterator[Text]:
+def _gpu_metrics(report: ReportModel, full: bool) -> Iterator[Text]:
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for rank in report.ranks:
         for entry in rank.gpu_metrics:
@@ -91,7 +91,7 @@ def _gpu_metrics(report: Report, full: bool) -> Iterator[Text]:
         yield safe(f"GPU metrics ({label}{count}): {figures}")
 
 
-def _rank_table(report: Report, full: bool) -> RenderableType:
+def _rank_table(report: ReportModel, full: bool) -> RenderableType:
     job = report.job
     entries = [entry for entry in report.ranks if entry.rank in job.steady]
     several_devices = len(entries) > len(job.steady)
@@ -119,7 +119,7 @@ def _rank_label(entry: RankEntry, with_device: bool) -> str:
     return " ".join([str(entry.rank), *filter(None, [entry.host]), *([f"GPU {entry.device}"] * with_device)])
 
 
-def _rank_figures(report: Report, entry: RankEntry) -> list[int]:
+def _rank_figures(report: ReportModel, entry: RankEntry) -> list[int]:
     steps = [step for step in entry.steps if not step.distorted] or entry.steps
     length = report.job.rank_step_ns[entry.rank or 0]
     if not report.job.has_gpu:
@@ -138,7 +138,7 @@ def _cells(figures: Sequence[int], with_shares: bool) -> list[str]:
     ]
 
 
-def _averages_table(report: Report, name: str, limit: int, full: bool) -> RenderableType:
+def _averages_table(report: ReportModel, name: str, limit: int, full: bool) -> RenderableType:
     rows = report.averages[name]
     if name == "operators":
         rows = sorted(rows, key=lambda row: -(row.self_ns or 0))

@@ -1,0 +1,69 @@
+"""What `report --json` and `diff --json` print. docs/report-json.md describes the keys."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from torchx_prof.report.model import BREAKDOWN, ReportModel
+
+if TYPE_CHECKING:
+    from torchx_prof.report.comparison import Comparison
+
+FORMAT = 1
+
+
+def report_document(report: ReportModel) -> dict[str, Any]:
+    step = report.typical_step
+    return {
+        "format": FORMAT,
+        "name": report.name,
+        "attempt": report.loaded.attempt,
+        "complete": report.complete,
+        "running": report.loaded.running,
+        "verdict": report.verdict,
+        "stragglers": report.stragglers,
+        "findings": report.findings,
+        "notes": report.notes,
+        "job": {
+            "step_ns": report.step_ns,
+            **{name: getattr(step, name) if report.job.marked else None for name in BREAKDOWN},
+            "steps_used": report.steps_used,
+            "steps_left_out": report.steps_left_out,
+            "averages": report.averages,
+        },
+        "ranks": report.ranks,
+        "tensor_stats": report.tensor_stats,
+    }
+
+
+def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, Any]:
+    sides = {
+        side: {"name": r.name, "complete": r.complete, "step_ns": r.step_ns, "verdict": r.verdict}
+        for side, r in (("before", comparison.before), ("after", comparison.after))
+    }
+    return {
+        "format": FORMAT,
+        "verdict": comparison.verdict,
+        "fail_above_pct": limit_pct,
+        "failed": limit_pct is not None and comparison.exceeds(limit_pct),
+        "notes": comparison.notes,
+        **sides,
+        "step": comparison.step,
+        "breakdown": comparison.breakdown,
+        "averages": comparison.averages,
+    }
+
+
+def encode_json(document: object) -> bytes:
+    """ASCII only, so that no name in it can drive a terminal."""
+    try:
+        data = msgspec.json.encode(document)
+        if data.isascii() and b"\x7f" not in data:
+            return data
+    except UnicodeEncodeError:
+        pass  # a file name that is not UTF-8
+    import json
+
+    return json.dumps(msgspec.to_builtins(document), separators=(",", ":")).encode()
