@@ -54,7 +54,7 @@ def test_named_caller_is_adopted_and_can_read_the_results(start):
 
 
 def test_failed_adoption_gives_the_caller_what_it_asked_for(start):
-    breakage = "import torchx_prof.agent.hooks.own_profilers as ours; ours._stand_in = lambda *_: 1 / 0"
+    breakage = "import torchx_prof.agent.own_profilers as ours; ours._stand_in = lambda *_: 1 / 0"
     rank = start(program(breakage, AS_MEGATRON), steps="5:7").wait()
     assert their_steps(rank) == ["ProfilerStep#1", "ProfilerStep#2"]
     assert "is left as it is: ZeroDivisionError" in rank.sent("note", "text")[0]

@@ -109,11 +109,11 @@ class Process:
 
     def _watch_other_profilers(self, torch: Any) -> None:
         if self.config.backend != "none":
-            from torchx_prof.agent.hooks.own_profilers import OwnProfilers
+            from torchx_prof.agent.own_profilers import OwnProfilers
 
             OwnProfilers(self.take).install(torch)
         if self.config.backend == "nsys":
-            from torchx_prof.agent.hooks import cuda_profiler
+            from torchx_prof.agent import cuda_profiler
 
             cuda_profiler.install(torch, self.take)
 

@@ -1,1 +1,1 @@
-"""What the agent puts into Python and torch: hooks on imports, signals, exits and other profilers."""
+"""What the agent puts into Python and torch: hooks on imports, the compiler, signals and exits."""
