@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torchx_prof
 from torchx_prof import protocol
+from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 
 ROUNDS = 200
 
@@ -57,12 +58,13 @@ def agent_environment() -> Iterator[dict[str, str]]:
         shutil.copy(Path(torchx_prof.__file__).parent / "agent/sitecustomize.py", scratch)
         fifo = Path(scratch, protocol.EVENTS)
         os.mkfifo(fifo)
-        config = protocol.AgentConfig(scratch, backend="torch", steps=f"{10**9}:{10**9 + 1}", layers=".")
+        Path(scratch, protocol.ORDERS).mkdir()
+        config = AgentConfig(scratch, backend="torch", steps=f"{10**9}:{10**9 + 1}", layers=".")
         with open(os.open(fifo, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as events:
             yield {
                 **os.environ,
                 "PYTHONPATH": scratch,
-                protocol.CONFIG_VARIABLE: json.dumps(config._asdict()),
+                CONFIG_VARIABLE: json.dumps(config._asdict()),
             }
             last = json.loads((events.read(2**16) or b"{}").splitlines()[-1])
     if not last.get("steps"):

@@ -1,60 +1,238 @@
-"""What the supervisor and the agent tell each other.
+"""The messages between a rank's supervisor and its agents. A launcher's processes each have an agent.
 
-The supervisor puts an `AgentConfig` in the environment. The agent answers with JSON lines on a FIFO in
-the rank's scratch folder, which works on a full disk too. Each line has `event` and `pid`, and:
-
-    imported                             a process that could take on the agent has imported torch
-    loaded                               a process has taken on the agent
-    progress   steps                     steps finished so far; about once a second outside a window
-    opened     window, rank              capture has begun; `rank` is null unless a launcher gave one
-    late       window, text              nsys has not started in time; steps get marks once it has
-    step       window, step              a step finished inside the window
-    closing    window                    the agent begins to end the capture
-    closed     window, steps, cut, cuda  `steps` is [first, last + 1] of those that finished; `cut` is null,
-                                         or why the window ended early; `cuda`, whether torch has used a GPU.
-                                         It follows the window's `file` events. nsys may still be stopping.
-    file       window, kind, path        a whole file in scratch: `trace`, `tensors` or `memory`.
-                                         `trace` and `memory` also have `rank`, which a launcher may set.
-    guard      signals                   signals that only the agent's handler keeps from ending the process
-    note       text                      a warning for the rank's status
-    fault      text                      profiling is off for this process
-    stuck                                nsys has not taken the events, and the agent waits no longer
-    finished                             `after=exit`: the last window is closed; the agent awaits RELEASE
-    exit       steps, exception          the process ends; `exception` is null, or the uncaught one's type
+Events go from an agent to the supervisor, as JSON lines on a FIFO in scratch.
+Orders go from the supervisor to all agents, as numbered files in scratch, so a late agent finds them too.
+Both ways work on a full disk, and take messages of any length.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-CONFIG_VARIABLE = "_TORCHX_PROF_AGENT"
+from torchx_prof import json_lines
+from torchx_prof.rundir import typed
+from torchx_prof.rundir.status import FileKind
 
-# Names in the scratch folder. The supervisor creates them all.
+# Names in the scratch folder. The supervisor creates both.
 EVENTS = "events"
-STOP = "stop"  # holds a reason: close the open window at the next step, and open no other
-ABANDON = "abandon"  # nsys is gone, or no longer watched: do not wait for it
-RELEASE = "release"  # `after=exit`: every rank's traces are whole
+ORDERS = "orders"
+
+# A pipe keeps a write of up to this size whole, so lines from several processes never mix.
+_PIPE_BUF = 4096
+# Quoting a piece of a line can double its length.
+_FRAGMENT_LENGTH = 1900
 
 
-class AgentConfig(NamedTuple):
-    scratch: str
-    rank: int = 0
-    world_size: int = 1
-    backend: str = "nsys"  # `nsys`, `torch`, or `none` for a rank that only counts steps
-    steps: str = "10:15"  # sorted windows that do not overlap, `all` or `api`
-    after: str = "continue"
-    # The command is known to start the training processes, so even one that has trained may start more.
-    launcher: bool = False
-    given_identity: tuple[int, int] | None = None  # RANK and WORLD_SIZE as the command got them
-    save_timeout: int = 600
-    log_averages: bool = False
-    record_shapes: bool = False
-    with_stack: bool = False
-    profile_memory: bool = False
-    with_flops: bool = False
-    cpu_activity: bool = True
-    gzip: bool = True
-    layers: str = ""
-    tensor_stats: tuple[str, ...] = ()
-    adopt: tuple[str, ...] = ()  # further `module:function` callers whose torch profiler becomes ours
-    pythonpath: str | None = None  # the program's own PYTHONPATH, to give back
+@dataclass
+class Event:
+    pid: int = field(default_factory=os.getpid, kw_only=True)
+
+
+class Imported(Event):
+    """A process that could take on the agent has imported torch."""
+
+
+class Loaded(Event):
+    """A process has taken on the agent."""
+
+
+@dataclass
+class Progress(Event):
+    """Sent about once a second outside a window."""
+
+    steps: int  # finished so far
+
+
+@dataclass
+class Guard(Event):
+    """The signals that would end the process, were it not for the agent's handler."""
+
+    signals: list[int]
+
+
+@dataclass
+class Note(Event):
+    """A warning for the rank's status."""
+
+    text: str
+
+
+@dataclass
+class Fault(Event):
+    """Profiling is off in this process."""
+
+    text: str
+
+
+class Stuck(Event):
+    """nsys has not taken the events, and the agent waits no longer."""
+
+
+class Finished(Event):
+    """`after=exit`: the last window is closed, and the agent waits for `Release`."""
+
+
+@dataclass
+class Exit(Event):
+    steps: int
+    exception: str | None  # the type of the uncaught one
+
+
+@dataclass
+class WindowEvent(Event):
+    window: int
+
+
+class Opening(WindowEvent):
+    """The window opens at the next step."""
+
+
+@dataclass
+class Late(WindowEvent):
+    """nsys has not started in time. Steps get marks once it has."""
+
+    text: str
+
+
+@dataclass
+class Opened(WindowEvent):
+    rank: int | None  # None unless a launcher gave the process one
+
+
+@dataclass
+class Step(WindowEvent):
+    """A step has finished inside the window."""
+
+    step: int
+
+
+class Closing(WindowEvent):
+    """The agent begins to end the capture."""
+
+
+@dataclass
+class File(WindowEvent):
+    """A whole file in scratch."""
+
+    kind: FileKind
+    path: str
+
+
+@dataclass
+class Closed(WindowEvent):
+    """Follows the window's `File` events; nsys may still be stopping. Without `Opened`, it never opened."""
+
+    steps: list[int]  # the first that finished, and the one after the last
+    cut: str | None  # why the window ended early
+    cuda: bool  # whether torch has used a GPU
+    by_exit: bool = False  # the cut is the program's own exit, whose code the agent cannot know
+
+
+@dataclass
+class Order:
+    """On a full disk only an order's kind arrives, so one that must get through has defaults."""
+
+
+@dataclass
+class Stop(Order):
+    """Close the open window at the next step, and open no other."""
+
+    reason: str = "the job is ending"
+
+
+class Abandon(Order):
+    """nsys is gone, or no longer watched: do not wait for it."""
+
+
+class Release(Order):
+    """`after=exit`: every rank's traces are whole."""
+
+
+@dataclass
+class AddWindow(Order):
+    window: int
+    start: int
+    stop: int
+
+
+@dataclass
+class _Fragment(Event):
+    """A piece of an event that is too long for one write."""
+
+    token: str  # the same in all pieces of one event
+    index: int
+    count: int
+    text: str
+
+
+_Message = TypeVar("_Message", Event, Order)
+
+
+def _name(kind: type) -> str:
+    return kind.__name__.strip("_").lower()
+
+
+def _kinds(base: type[_Message]) -> dict[str, type[_Message]]:
+    return {_name(kind): kind for kind in globals().values() if type(kind) is type and issubclass(kind, base)}
+
+
+_EVENTS, _ORDERS = _kinds(Event), _kinds(Order)
+
+
+def _build(kind: type[_Message] | None, fields: object) -> _Message | None:
+    """None for what is not a message of ours."""
+    try:
+        return None if kind is None else typed.from_json(kind, fields)
+    except TypeError:
+        return None
+
+
+def encode_event(event: Event) -> list[bytes]:
+    """Lines that each fit one write."""
+    line = json_lines.encode(event=_name(type(event)), **vars(event))
+    if len(line) <= _PIPE_BUF:
+        return [line]
+    token, starts = os.urandom(6).hex(), range(0, len(line), _FRAGMENT_LENGTH)
+    pieces = (line[start : start + _FRAGMENT_LENGTH].decode() for start in starts)
+    fragments = (_Fragment(token, index, len(starts), piece) for index, piece in enumerate(pieces))
+    return [line for fragment in fragments for line in encode_event(fragment)]
+
+
+class EventDecoder:
+    def __init__(self) -> None:
+        self._pieces: dict[str, dict[int, str]] = {}
+
+    def decode(self, message: dict[str, Any]) -> Event | None:
+        """None for a line that is no event, or not the last piece of one."""
+        event = _build(_EVENTS.get(str(message.get("event"))), message)
+        if not isinstance(event, _Fragment):
+            return event
+        pieces = self._pieces.setdefault(event.token, {})
+        pieces[event.index] = event.text
+        if len(pieces) < event.count:
+            return None
+        del self._pieces[event.token]
+        return self.decode(json_lines.decode("".join(map(pieces.__getitem__, sorted(pieces))).encode()) or {})
+
+
+def write_order(scratch: str | os.PathLike[str], number: int, order: Order) -> None:
+    """Orders are numbered from 0, with no gap. Raises OSError where not even an empty file can be made."""
+    draft = os.path.join(scratch, ORDERS, "draft")
+    with open(draft, "wb", buffering=0) as file, contextlib.suppress(OSError):
+        file.write(json_lines.encode(**vars(order)))
+    os.replace(draft, os.path.join(scratch, ORDERS, f"{number}.{_name(type(order))}"))
+
+
+def read_orders(scratch: str, first: int) -> Iterator[Order | None]:
+    """Those from number `first` on, with None for one that cannot be made out. Raises OSError."""
+    folder = os.path.join(scratch, ORDERS)
+    kinds = dict(name.split(".", 1) for name in os.listdir(folder) if "." in name)
+    while (kind := kinds.get(str(first))) is not None:
+        with open(os.path.join(folder, f"{first}.{kind}"), "rb") as file:
+            fields = json_lines.decode(file.read())
+        yield _build(_ORDERS.get(kind), fields or {})
+        first += 1

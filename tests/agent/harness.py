@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gzip
 import json
 import os
@@ -11,6 +12,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from decimal import Decimal
@@ -18,7 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.needs import ROOT
-from torchx_prof import protocol
+from torchx_prof import Profile, protocol
+from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
+from torchx_prof.node.capture.agent_link import AgentLink
+from torchx_prof.nsys.fit import fit, known_flags
+from torchx_prof.plan.nsys_flags import nsys_flags, spell
 from torchx_prof.rundir.tensor_stats import merge_files
 
 DEADLINE_S = 240
@@ -142,6 +148,18 @@ def make_home(folder):
     return folder
 
 
+@functools.cache
+def _known_flags(nsys):
+    with tempfile.TemporaryDirectory() as folder:
+        return known_flags(nsys, Path(folder))
+
+
+def _nsys_flags(nsys, steps):
+    """The product's. A stand-in for CUDA cannot start a capture, so under `api` nsys records it all."""
+    profile = Profile.from_json({"steps": "all" if steps == "api" else steps})
+    return fit(nsys_flags(profile, metrics=False), _known_flags(nsys))
+
+
 class Rank:
     """One program under the agent. `nsys` is the path of the nsys to run it under, if any."""
 
@@ -152,21 +170,19 @@ class Rank:
         self.scratch = folder / "scratch"
         self.scratch.mkdir(parents=True)
         (folder / "train.py").write_text(textwrap.dedent(source))
-        os.mkfifo(self.scratch / protocol.EVENTS)
-        self._fifo = os.open(self.scratch / protocol.EVENTS, os.O_RDWR | os.O_NONBLOCK)
-        self._partial_line = b""
+        self.link, self._listening = AgentLink(self.scratch), True
 
         env = {**os.environ, **ON_ONE_CPU, "TMPDIR": str(self.scratch), **(env or {})}
         options.setdefault("backend", "nsys" if nsys else "torch")
-        config = protocol.AgentConfig(str(self.scratch), pythonpath=env.get("PYTHONPATH"), **options)
+        config = AgentConfig(str(self.scratch), pythonpath=env.get("PYTHONPATH"), **options)
         if agent:
             paths = [str(home or make_home(folder / "home")), *filter(None, [config.pythonpath])]
             env["PYTHONPATH"] = os.pathsep.join(paths)
-            env[protocol.CONFIG_VARIABLE] = json.dumps(config._asdict())
+            env[CONFIG_VARIABLE] = json.dumps(config._asdict())
         command = command or [sys.executable, "train.py"]
-        self.session = f"agent-test-{os.urandom(6).hex()}"
         if nsys:
-            command = [nsys, "profile", *self._nsys_flags(config.steps), *command]
+            flags = _nsys_flags(nsys, config.steps) | {"output": str(self.scratch / "report")}
+            command = [nsys, "profile", *spell(flags), *command]
         with open(folder / "log", "wb") as log:
             self.process = subprocess.Popen(
                 command,
@@ -178,24 +194,13 @@ class Rank:
                 start_new_session=True,
             )
 
-    def _nsys_flags(self, steps):
-        flags = ["-t", "cuda,nvtx", "-s", "none", "--cpuctxsw=none", "--kill=none", "--wait=primary"]
-        flags += ["-o", str(self.scratch / "report"), f"--session-new={self.session}"]
-        if steps not in ("all", "api"):
-            count = steps.count(":")
-            ending = "stop" if count == 1 else f"repeat:{count}:async"
-            flags += ["-c", "nvtx", "-p", "window@torchx_prof", f"--capture-range-end={ending}"]
-        return flags
-
     @property
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
     def _read_events(self):
-        with contextlib.suppress(BlockingIOError):
-            while self._fifo is not None:
-                *lines, self._partial_line = (self._partial_line + os.read(self._fifo, 65536)).split(b"\n")
-                self.events += map(json.loads, lines)
+        for event in self.link.receive() if self._listening else ():
+            self.events.append({"event": type(event).__name__.lower(), **vars(event)})
 
     def sent(self, event, field=None):
         self._read_events()
@@ -219,7 +224,7 @@ class Rank:
 
     def release_when_finished(self):
         self.wait_until(lambda: self.sent("finished"))
-        (self.scratch / protocol.RELEASE).touch()
+        self.link.send(protocol.Release())
         return self
 
     def signal(self, number):
@@ -237,9 +242,9 @@ class Rank:
         return merge_files(self.files("tensors"))
 
     def stop_listening(self):
-        if self._fifo is not None:
-            os.close(self._fifo)
-            self._fifo = None
+        if self._listening:
+            self.link.close()
+            self._listening = False
 
     def clean_up(self):
         if self.process.poll() is None:

@@ -104,15 +104,13 @@ def test_exception_or_exit_inside_the_window(start, backend, ending, code, cause
     assert_kept(rank, cause)
 
 
-def test_stop_file_closes_the_window_at_the_next_step_and_opens_no_other(start, backend):
-    source = program(f"""
-        def before(i):
-            if i == 3:
-                open("scratch/{protocol.STOP}", "w").write("the time limit is near")
-
-        train(12, before)
-    """)
-    rank = start(source, steps="2:7,9:10", **backend).wait()
+def test_a_stop_order_closes_the_window_at_the_next_step_and_opens_no_other(start, backend):
+    source = program(PAUSE, "train(12, lambda i: pause(i + 1))")
+    rank = start(source, steps="2:7,9:10", **backend)
+    rank.wait_until((rank.folder / "paused").exists)
+    rank.link.send(protocol.Stop("the time limit is near"))
+    (rank.folder / "go").touch()
+    rank.wait()
     assert_kept(rank, "the time limit is near")
     assert rank.sent("exit", "steps") == [12]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.agent.harness import exactly, make_home, program, read_kineto
-from torchx_prof import protocol
+from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 
 
 def test_children_stay_out_and_the_users_sitecustomize_runs(start, tmp_path, backend, short_tmpdir):
@@ -63,7 +63,7 @@ def test_spawned_loaders_of_a_program_with_its_own_steps_stay_out(start, nsys, s
 def test_start_up_loads_only_the_standard_library_from_a_zip(tmp_path):
     home = make_home(tmp_path / "home")
     archive = shutil.make_archive(tmp_path / "agent", "zip", shutil.copytree(home, tmp_path / "copy"))
-    config = json.dumps(protocol.AgentConfig(str(tmp_path))._asdict())
+    config = json.dumps(AgentConfig(str(tmp_path))._asdict())
     check = """
 import importlib, pkgutil, site, sys
 site.execsitecustomize()
@@ -73,7 +73,7 @@ for module in pkgutil.walk_packages(agent.__path__, "torchx_prof.agent."):
     importlib.import_module(module.name)
 print(sorted({name.split(".")[0] for name in sys.modules} - sys.stdlib_module_names))
 """
-    env = {"PYTHONPATH": archive, protocol.CONFIG_VARIABLE: config}
+    env = {"PYTHONPATH": archive, CONFIG_VARIABLE: config}
     result = subprocess.run([sys.executable, "-S", "-c", check], env=env, cwd=tmp_path, capture_output=True)
     assert result.stdout == b"['__main__', 'sitecustomize', 'torchx_prof']\n", result.stderr
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.agent.harness import exactly, program
+from torchx_prof import protocol
 
 
 def test_several_windows_hold_their_steps_and_no_others(start, backend):
@@ -118,3 +119,21 @@ def test_range_around_the_optimizer_is_kept_in_every_step(start, backend):
                 optimizer.step()
     """)
     assert len(start(source, steps="2:5", **backend).wait().traces()[0].named("update")) == 3
+
+
+def test_a_window_that_is_added_while_the_program_runs(start):
+    source = program("""
+        def before(i):
+            if i == 4:
+                wait_for("go")
+                # The agent looks for new windows once a second.
+                time.sleep(1)
+
+        train(12, before)
+    """)
+    rank = start(source, steps="2:4,10:11")
+    rank.wait_until(lambda: rank.sent("closed"))
+    rank.link.send(protocol.AddWindow(2, 7, 9))
+    (rank.folder / "go").touch()
+    assert [trace.work for trace in rank.wait().traces()] == [exactly(2, 3), exactly(7, 8), exactly(10)]
+    assert rank.sent("closed", "window") == [0, 2, 1]

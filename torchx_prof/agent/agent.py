@@ -1,32 +1,59 @@
-"""One process's agent: what it hears from the program moves the clock, and the clock moves the recorder."""
+"""One process's agent: it counts the program's steps, and calls the recorder at those that matter."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from torchx_prof import protocol
 from torchx_prof.agent import gpu
-from torchx_prof.agent.backends.backend import End
+from torchx_prof.agent.backends.backend import Backend, End
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.config import AgentConfig
 from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.recorder import Recorder
-from torchx_prof.agent.steps.counter import NEVER, StepCounter, parse_windows
+from torchx_prof.agent.steps.counter import StepCounter
 from torchx_prof.agent.steps.rounds import Rounds
-from torchx_prof.protocol import AgentConfig
+from torchx_prof.host.clock import SYSTEM_CLOCK, Clock
+from torchx_prof.notation import parse_windows
+from torchx_prof.schedule import NEVER
+
+BackendLoader = Callable[[AgentConfig, Channel, Clock], Backend | None]
+
+
+def load_backend(config: AgentConfig, channel: Channel, clock: Clock) -> Backend | None:
+    """None for a rank that only counts steps."""
+    if config.backend == "nsys":
+        from torchx_prof.agent.backends.nsys_backend import NsysBackend
+
+        return NsysBackend(config, channel, clock)
+    if config.backend == "torch":
+        from torchx_prof.agent.backends.torch_backend import TorchBackend
+
+        return TorchBackend(config, channel)
+    return None
 
 
 class Agent:
-    def __init__(self, config: AgentConfig, first_step_ended: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: AgentConfig,
+        first_step_ended: Callable[[], None],
+        clock: Clock = SYSTEM_CLOCK,
+        load: BackendLoader = load_backend,
+    ) -> None:
         self.config = config
         self._first_step_ended: Callable[[], None] | None = first_step_ended
-        self.channel = Channel(config.scratch, config.rank)
-        self.channel.send("loaded")
+        self._clock = clock
+        self.channel = Channel(config.scratch, config.rank, clock)
+        self.channel.send(protocol.Loaded())
         self.rounds = Rounds()
-        self.recorder = Recorder(config, self.channel)
-        windows = parse_windows(config.steps)
-        self._first_start = windows[0].start
-        self._exit_at = windows[-1].stop if config.after == "exit" else NEVER
-        self.clock = StepCounter(min(self.recorder.next_due(-1), self._exit_at), self._decide, self._report)
+        self.recorder = Recorder(config, self.channel, lambda: load(config, self.channel, clock))
+        planned = parse_windows(config.steps)
+        self._first_start = planned[0].start if planned else 0
+        self._exit_at = planned[-1].stop if config.after == "exit" else NEVER
+        due = min(self.recorder.next_due(-1), self._exit_at)
+        self.counter = StepCounter(due, self._decide, self._report, clock)
         self._program_counts = False
         self._update_was_graphed = False
         self._ended = False
@@ -40,8 +67,8 @@ class Agent:
 
     def begin(self) -> None:
         """The program is about to do its first step's work, if it has not yet."""
-        if self.clock.due == 0 and not gpu.capturing():
-            self.clock.begin()
+        if self.counter.due == 0 and not gpu.capturing():
+            self.counter.begin()
 
     def updated(self, optimizer: Any) -> None:
         if self._program_counts:
@@ -61,13 +88,13 @@ class Agent:
         if ended == 2:
             self._end_step_late()
         if ended:
-            self.clock.tick()
+            self.counter.tick()
 
     def step_called(self) -> None:
         if gpu.capturing():
             return
         if self._program_counts:
-            self.clock.tick()
+            self.counter.tick()
         else:
             self._hand_count_to_program()
 
@@ -89,30 +116,31 @@ class Agent:
         else:
             reason = f"the program exited with code {code}" if code else "the program ended"
         self.recorder.finish(reason, clean=exception is None and not code, abrupt=code is not None)
-        self.channel.send("exit", steps=self.clock.step, exception=exception)
+        self.channel.send(protocol.Exit(self.counter.step, exception))
         self.recorder.before_exit()
+        self.channel.drain()
 
     def _hand_count_to_program(self) -> None:
         """The first call of `step()` ends step 0, whatever the optimizers have done before it."""
         self._program_counts = True
-        counted = self.clock.step
+        counted = self.counter.step
         if counted == 0:
-            self.clock.tick()
+            self.counter.tick()
         elif 1 < counted < self._first_start:
-            self.clock.step = 1
+            self.counter.step = 1
         elif counted > 1:
             self.channel.note(
                 f"{counted} optimizer updates were counted as steps before the first torchx_prof.step(), and "
                 "reached the window, so the count goes on from there; use a later window"
             )
             if self._update_was_graphed:
-                self.clock.tick()
+                self.counter.tick()
 
     def _end_step_late(self) -> None:
         recording = self.recorder.recording
-        self.clock.tick()
+        self.counter.tick()
         if recording or self.recorder.recording:
-            step = self.clock.step
+            step = self.counter.step
             self.channel.note(
                 f"an optimizer that was expected in step {step - 1} did not run, so the mark of step {step} "
                 "begins late; call torchx_prof.step() at the end of each step for exact marks"
@@ -121,7 +149,7 @@ class Agent:
     def _decide(self, step: int) -> int:
         self.recorder.decide(step)
         if step == self._exit_at:
-            endings.exit_when_released(self.channel)
+            endings.exit_when_released(self.channel, self._clock)
         elif step > self._exit_at:
             # The program caught the SystemExit and went on.
             endings.exit_now()
@@ -132,4 +160,6 @@ class Agent:
             self._first_step_ended()
             self._first_step_ended = None
         if not self.recorder.recording:
-            self.channel.send("progress", steps=steps)
+            self.channel.send(protocol.Progress(steps))
+        if self.recorder.take_added_windows(steps):
+            self.counter.due = min(self.counter.due, self.recorder.next_due(steps - 1))

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torchx_prof.agent.live_objects import Same
+
 
 def position() -> int:
     """Nodes are numbered as they are made, and the backward runs them in falling order."""
@@ -31,7 +33,7 @@ def tensors_in(value: Any) -> list[Any]:
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if not isinstance(value, (list, tuple)):
         return []
-    return list({id(tensor): tensor for item in value for tensor in tensors_in(item)}.values())
+    return list({Same(tensor): tensor for item in value for tensor in tensors_in(item)}.values())
 
 
 def tracked(outputs: list[Any], since: int) -> list[Any]:

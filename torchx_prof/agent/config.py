@@ -1,4 +1,4 @@
-"""Which rank this process is, where a launcher inside the task has started it."""
+"""What the supervisor tells the agent at start-up, and which rank that makes this process."""
 
 from __future__ import annotations
 
@@ -6,7 +6,31 @@ import os
 import sys
 from typing import NamedTuple
 
-from torchx_prof.protocol import AgentConfig
+CONFIG_VARIABLE = "_TORCHX_PROF_AGENT"
+
+
+class AgentConfig(NamedTuple):
+    scratch: str
+    rank: int = 0
+    world_size: int = 1
+    backend: str = "nsys"  # `nsys`, `torch`, or `none` for a rank that only counts steps
+    steps: str = "10:15"  # sorted windows that do not overlap, `all` or `api`
+    after: str = "continue"
+    # The command is known to start the training processes, so even one that has trained may start more.
+    launcher: bool = False
+    given_identity: tuple[int, int] | None = None  # RANK and WORLD_SIZE as the command got them
+    save_timeout: int = 600
+    log_averages: bool = False
+    record_shapes: bool = False
+    with_stack: bool = False
+    profile_memory: bool = False
+    with_flops: bool = False
+    cpu_activity: bool = True
+    gzip: bool = True
+    layers: str = ""
+    tensor_stats: tuple[str, ...] = ()
+    adopt: tuple[str, ...] = ()  # further `module:function` callers whose torch profiler becomes ours
+    pythonpath: str | None = None  # the program's own PYTHONPATH, to give back
 
 
 class Identity(NamedTuple):
@@ -15,7 +39,7 @@ class Identity(NamedTuple):
 
 
 def launched_as(config: AgentConfig) -> Identity | None:
-    """None for a process that is the rank that the supervisor started."""
+    """The rank that a launcher inside the task gave this process. None where there is no launcher."""
     given = Identity(*(config.given_identity or (config.rank, config.world_size)))
     found = inherited = Identity(_number("RANK", given.rank), _number("WORLD_SIZE", given.world_size))
     distributed = sys.modules.get("torch.distributed")

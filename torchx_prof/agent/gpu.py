@@ -31,7 +31,7 @@ def stop_profiler() -> None:
 
 
 def drain(patient: bool) -> None:
-    """Let queued kernels finish. After a failure they may wait for a dead peer, so be patient only before."""
+    """Let queued kernels finish. After a failure they may wait for a dead peer: then pass False."""
     with contextlib.suppress(RuntimeError):
         if not in_use() or capturing():
             return

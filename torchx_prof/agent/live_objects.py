@@ -1,4 +1,4 @@
-"""Finds the program's objects when a window needs them, so that nothing has to watch for them before."""
+"""Finds the program's objects when a window needs them, and tells them apart."""
 
 from __future__ import annotations
 
@@ -7,6 +7,22 @@ from typing import Any
 
 # Python 3.12 starts with a few hundred frozen objects of its own.
 _FROZEN_BY_PYTHON = 1000
+
+
+class Same:
+    """A key for an object whose class may define equality as it pleases, or forbid hashing.
+
+    It keeps the object alive, so no other object can come to have its address.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return object.__hash__(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other._value is self._value
 
 
 def instances(kind: type) -> list[Any]:

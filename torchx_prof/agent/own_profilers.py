@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from torchx_prof.agent.backends.torch_backend import TorchBackend, profiler_options, rivals
+from torchx_prof.agent.backends.torch_backend import TorchBackend, own_profilers, profiler_options
+from torchx_prof.agent.live_objects import Same
 
 if TYPE_CHECKING:
     from torchx_prof.agent.agent import Agent
@@ -63,14 +64,14 @@ class OwnProfilers:
         def begin_after_ours(profiler: Any, *args: Any, **kwargs: Any) -> Any:
             agent = self._current_agent()
             if getattr(profiler, "enabled", True) and not (agent and agent.recorder.busy):
-                rivals.add(id(profiler))
+                own_profilers.add(Same(profiler))
                 if agent is not None:
                     self._meet(agent, uses_cupti)
             return begin(profiler, *args, **kwargs)
 
         @functools.wraps(end)
         def end_and_forget(profiler: Any, *args: Any, **kwargs: Any) -> Any:
-            rivals.discard(id(profiler))
+            own_profilers.discard(Same(profiler))
             return end(profiler, *args, **kwargs)
 
         setattr(kind, first_method, begin_after_ours)

@@ -1,47 +1,50 @@
-"""Opens and closes the windows. All that a step needs to know is decided here, once, as it begins."""
+"""Opens and closes the windows. It decides what to record in a step once, as that step begins."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from torchx_prof import protocol
 from torchx_prof.agent import gpu
 from torchx_prof.agent.backends.backend import Backend, Unavailable
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.config import launched_as
+from torchx_prof.agent.config import AgentConfig, launched_as
 from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.hooks.signals import SignalGuard
-from torchx_prof.agent.steps.counter import NEVER, Window, parse_windows
-from torchx_prof.protocol import AgentConfig
+from torchx_prof.schedule import NEVER, Schedule, State, Window
 
 if TYPE_CHECKING:
     from torchx_prof.agent.probes.layers import LayerProbes
 
+_AHEAD = (State.PLANNED, State.OPENING)
+
 
 class Recorder:
-    def __init__(self, config: AgentConfig, channel: Channel) -> None:
+    """Takes a window as far as `SAVING`. From there on it is the supervisor's."""
+
+    def __init__(self, config: AgentConfig, channel: Channel, load: Callable[[], Backend | None]) -> None:
         self._config = config
         self._channel = channel
         self._lock = threading.RLock()
         self._workers: list[int] = []
-        self.guard = SignalGuard(self.cut, lambda numbers: channel.send("guard", signals=numbers))
-        # The backend while this step is marked, else None: the cached answer for every range in the step.
+        self.guard = SignalGuard(self.cut, lambda numbers: channel.send(protocol.Guard(numbers)))
+        # The backend while this step is being recorded, else None. Every `range()` call reads it.
         self.marking: Backend | None = None
         self._backend: Backend | None = None
-        # Outlives a switch-off: a window that it is still closing must be waited for.
+        # The same backend, kept after a switch-off to wait for a window that it is still closing.
         self._loaded: Backend | None = None
-        self._closing = False
         self._probes: LayerProbes | None = None
-        self._ahead: list[Window] = []
-        self._open: Window | None = None
+        self.schedule = Schedule(Window, None)
+        self._windows_added = 0
         self._first = self._step = 0
         self._program_opens = config.steps == "api"
         with self.protected():
-            self._backend = self._loaded = _load_backend(config, channel)
-            self._ahead = parse_windows(config.steps) if self._backend else []
+            self._backend = self._loaded = load()
+            self.schedule = Schedule(Window, config.steps if self._backend else None)
 
     @property
     def backend(self) -> Backend | None:
@@ -57,13 +60,39 @@ class Recorder:
         """Whether this thread is doing the agent's own work."""
         return threading.get_ident() in self._workers
 
+    @property
+    def _open(self) -> Window | None:
+        return self.schedule.first(State.OPEN)
+
+    @property
+    def _next(self) -> Window | None:
+        return self.schedule.first(*_AHEAD)
+
+    @property
+    def _closing(self) -> bool:
+        return self.schedule.first(State.CLOSING) is not None
+
+    def take_added_windows(self, step: int) -> bool:
+        """Whether the supervisor has added any since the last call. Step `step` is about to begin."""
+        if self._backend is None or not (orders := self._channel.added_windows()[self._windows_added :]):
+            return False
+        self._windows_added += len(orders)
+        with self.protected():
+            for order in orders:
+                window = self.schedule.add(range(order.start, order.stop), order.window)
+                # nsys's start is under way for a window that is opening, so no other can come before it.
+                opening = self.schedule.first(State.OPENING)
+                if order.start < step or (opening and order.start < opening.steps.start):
+                    self._lose(window, f"the agent heard of the window only at step {step}")
+        return True
+
     def next_due(self, step: int) -> int:
         """The first step after `step` at whose beginning there is something to do."""
         if self.marking is not None or self._closing:
             return step + 1
-        if self._backend is None or not self._ahead:
+        if self._backend is None or (window := self._next) is None:
             return NEVER
-        return max(step + 1, self._ahead[0].start - self._backend.warm_up_steps)
+        return max(step + 1, window.steps.start - self._backend.warm_up_steps)
 
     def decide(self, step: int) -> None:
         """Step `step` begins, and the one before has finished."""
@@ -83,13 +112,14 @@ class Recorder:
                 if self._closing and self._loaded is not None:
                     self._loaded.secure(limit_s)
                 self._release_guard()
+                self._channel.drain()
 
     def give_way(self, reason: str) -> None:
         """Stop all that runs, so that another profiler can. Later windows may still open."""
         with self.protected():
-            if self._open is not None:
-                self._channel.note(f"window {self._open.number} ends early: {reason}")
-                self._close_at_leisure(reason)
+            if (window := self._open) is not None:
+                self._channel.note(f"window {window.id} ends early: {reason}")
+                self._close_and_summarize(reason)
             if self._backend is not None:
                 self._backend.abandon()
             self._release_guard()
@@ -97,8 +127,9 @@ class Recorder:
     def finish(self, reason: str, clean: bool, abrupt: bool = False) -> None:
         """The program is ending. If `abrupt`, no exit handler will run."""
         with self.protected():
-            if self._open is not None and clean:
-                self._close_at_leisure(None if self._open.stop == NEVER else reason)
+            if clean and (window := self._open) is not None:
+                cut_short = window.steps.stop != NEVER
+                self._close_and_summarize(reason if cut_short else None, by_exit=cut_short)
             self._close(reason)
             if abrupt and self._backend is not None:
                 self._backend.secure(0)
@@ -114,8 +145,8 @@ class Recorder:
 
     def program_started_capture(self) -> None:
         with self.protected():
-            if self._backend is not None and self._ahead and self._channel.stop_reason() is None:
-                self._open_next(self._backend, self._step)
+            if self._backend is not None and (window := self._next) and self._channel.stop_reason() is None:
+                self._open_window(self._backend, window, self._step)
                 # nsys did not see this step's mark begin.
                 self._mark(self._backend)
 
@@ -126,7 +157,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def protected(self) -> Iterator[None]:
-        """Run the agent's own work: undisturbed by signals, and at the price of the profile, not the job."""
+        """Run the agent's own work: signals wait for it, and an error in it ends only the profiling."""
         with self.guard.postponing(), self._lock:
             self._workers.append(threading.get_ident())
             try:
@@ -148,27 +179,28 @@ class Recorder:
         if self.marking is not None:
             backend.end_step()
         self._step = step
-        if self._open is None:
+        if (window := self._open) is None:
             return
-        self._channel.send("step", window=self._open.number, step=step - 1)
-        if step >= self._open.stop:
-            self._close_at_leisure(None)
+        self._channel.send(protocol.Step(window.id, step - 1))
+        if step >= window.steps.stop:
+            self._close_and_summarize(None)
         elif (reason := self._channel.stop_reason()) is not None:
             self._close(reason)
 
     def _begin_step(self, backend: Backend, step: int) -> None:
-        while self._open is None and self._ahead and not self._program_opens:
-            window = self._ahead[0]
-            if step < window.start - backend.warm_up_steps:
+        while self._open is None and (window := self._next) and not self._program_opens:
+            if step < window.steps.start - backend.warm_up_steps:
                 break
             if self._channel.stop_reason() is not None:
                 self._switch_off()
-            elif step < window.start:
+            elif step < window.steps.start:
+                window.move_to(State.OPENING)
+                self._channel.send(protocol.Opening(window.id))
                 backend.warm_up(window)
                 break
             else:
-                self._open_next(backend, step)
-        if self._open is not None or (self._program_opens and self._ahead):
+                self._open_window(backend, window, step)
+        if self._open is not None or (self._program_opens and self._next):
             self._mark(backend)
 
     def _mark(self, backend: Backend) -> None:
@@ -179,8 +211,8 @@ class Recorder:
         backend.begin_step(self._step)
         self.marking = backend
 
-    def _open_next(self, backend: Backend, step: int) -> None:
-        window = self._ahead.pop(0)
+    def _open_window(self, backend: Backend, window: Window, step: int) -> None:
+        window.move_to(State.OPENING)
         self._first = step
         self.guard.engage()
         if self._config.layers and "torch" not in sys.modules:
@@ -190,60 +222,64 @@ class Recorder:
 
             self._probes = LayerProbes(self._config, self._channel, backend)
         try:
-            backend.open(window.number)
+            backend.open(window.id)
         except Unavailable as error:
-            self._channel.note(f"window {window.number} is not recorded: {error}")
+            self._channel.note(f"window {window.id} is not recorded: {error}")
             self._remove_probes()
-            self._report_closed(window, str(error))
+            self._lose(window, str(error))
             return
-        self._open = window
+        window.move_to(State.OPEN)
         if backend.tied_to_thread:
             endings.when_this_thread_ends(lambda: self._thread_ends(window))
         launched = launched_as(self._config)
-        self._channel.send("opened", window=window.number, rank=launched and launched.rank)
-        if step > window.start and not self._program_opens:
+        self._channel.send(protocol.Opened(window.id, launched.rank if launched else None))
+        if step > window.steps.start and not self._program_opens:
             reason = "step 0 was over before the agent could tell that it had begun"
             self._channel.note(f"{reason}, so it is not recorded; use a window that starts at 1 or later")
-            if step >= window.stop:
+            if step >= window.steps.stop:
                 self._close(reason)
 
     def _thread_ends(self, window: Window) -> None:
         if self._open is window:
             with self.protected():
-                self._close_at_leisure(None if window.stop == NEVER else "the training thread ended")
+                self._close_and_summarize(None if window.steps.stop == NEVER else "the training thread ended")
                 self._release_guard()
 
-    def _close_at_leisure(self, cut: str | None) -> None:
-        self._close(cut)
+    def _close_and_summarize(self, cut: str | None, by_exit: bool = False) -> None:
+        """Where the process is not about to die, so there is time for slow work."""
+        self._close(cut, by_exit)
         if self._backend is not None:
             self._backend.summarize(range(self._first, self._step))
 
-    def _close(self, cut: str | None) -> None:
-        window, self._open = self._open, None
-        if window is None or self._backend is None:
+    def _close(self, cut: str | None, by_exit: bool = False) -> None:
+        if (window := self._open) is None or self._backend is None:
             return
-        self.marking, self._closing = None, True
-        self._channel.send("closing", window=window.number)
+        self.marking = None
+        window.move_to(State.CLOSING)
+        self._channel.send(protocol.Closing(window.id))
         try:
             probes = self._remove_probes()
-            self._backend.close(window.number, cut is not None)
+            self._backend.close(window.id, cut is not None)
             if probes is not None:
-                probes.save(window.number, range(self._first, self._step))
+                probes.save(window.id, range(self._first, self._step))
         except Exception as error:
             cut = cut or f"it could not be saved ({type(error).__name__}: {error})"
             raise
         finally:
-            self._report_closed(window, cut)
+            steps = [self._first, self._step]
+            self._channel.send(protocol.Closed(window.id, steps, cut, gpu.in_use(), by_exit))
+
+    def _lose(self, window: Window, reason: str) -> None:
+        window.move_to(State.LOST)
+        self._channel.send(protocol.Closed(window.id, [self._step] * 2, reason, gpu.in_use()))
 
     def _release_guard(self) -> None:
         """Give the program its signals back, once its death would cost no window."""
-        self._closing = self._closing and self._loaded is not None and self._loaded.closing
+        if self._loaded is None or not self._loaded.closing:
+            for window in self.schedule.in_state(State.CLOSING):
+                window.move_to(State.SAVING)
         if self._open is None and not self._closing:
             self.guard.release()
-
-    def _report_closed(self, window: Window, cut: str | None) -> None:
-        steps = [self._first, self._step]
-        self._channel.send("closed", window=window.number, steps=steps, cut=cut, cuda=gpu.in_use())
 
     def _remove_probes(self) -> LayerProbes | None:
         probes, self._probes = self._probes, None
@@ -252,7 +288,9 @@ class Recorder:
         return probes
 
     def _switch_off(self) -> None:
-        backend, self._backend, self.marking, self._ahead = self._backend, None, None, []
+        backend, self._backend, self.marking = self._backend, None, None
+        for window in self.schedule.in_state(*_AHEAD):
+            window.move_to(State.LOST)
         with contextlib.suppress(Exception):
             self._remove_probes()
         if backend is not None:
@@ -263,19 +301,7 @@ class Recorder:
     def disown(self) -> None:
         """In a forked child: the window, its files and its events are the parent's."""
         self._lock = threading.RLock()
-        self._backend, self.marking, self._open, self._ahead = None, None, None, []
-        self._loaded, self._closing = None, False
+        self._backend = self._loaded = self.marking = None
+        self.schedule = Schedule(Window, None)
         self._remove_probes()
         self.guard.release_in_child()
-
-
-def _load_backend(config: AgentConfig, channel: Channel) -> Backend | None:
-    if config.backend == "nsys":
-        from torchx_prof.agent.backends.nsys_backend import NsysBackend
-
-        return NsysBackend(config, channel)
-    if config.backend == "torch":
-        from torchx_prof.agent.backends.torch_backend import TorchBackend
-
-        return TorchBackend(config, channel)
-    return None

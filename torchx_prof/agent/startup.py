@@ -13,8 +13,8 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from torchx_prof.agent.backends import nsys_attachment
+from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.agent.hooks.imports import after_import
-from torchx_prof.protocol import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.terminal import say
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def arm(home: str) -> None:
         process = Process(os.environ[CONFIG_VARIABLE], home)
         after_import("torch", process.torch_imported)
         nsys_attachment.protect()
-        # The program's own calls must not fail, should our files be gone by the time it makes them.
+        # Imported now, so that the program's `step()` and `range()` work even if scratch is deleted.
         __import__("torchx_prof.agent.api")
 
 
@@ -59,17 +59,19 @@ class Process:
 
     def torch_imported(self, torch: Any) -> None:
         try:
-            from torchx_prof.agent.steps.counter import parse_windows
+            from torchx_prof import protocol
             from torchx_prof.agent.steps.updates import UpdateWatcher
+            from torchx_prof.notation import parse_windows
 
             config = self.config
-            self._channel().send("imported")
+            self._channel().send(protocol.Imported())
             self._watch_exit()
             UpdateWatcher(self).install(torch)
             self._watch_other_profilers(torch)
-            needs_step_0 = parse_windows(config.steps)[0].start == 0 and not config.launcher
+            planned = parse_windows(config.steps)
+            needs_step_0 = (not planned or planned[0].start == 0) and not config.launcher
             if needs_step_0 and _program_has_only_its_own_steps() and (agent := self.take()):
-                # Its loaders import the same code, and must not take it for theirs.
+                # Its data loaders import the same code, and must not take on the agent too.
                 self._disarm_children()
                 agent.begin()
         except Exception as error:
@@ -159,7 +161,9 @@ class Process:
         if agent := self.take() if is_command and self.config.steps == "all" else self.agent:
             agent.process_ends(exception, code)
         elif is_command:
-            self._channel().send("exit", steps=0, exception=exception)
+            from torchx_prof import protocol
+
+            self._channel().send(protocol.Exit(0, exception))
 
     def _channel(self) -> Channel:
         from torchx_prof.agent.channel import Channel

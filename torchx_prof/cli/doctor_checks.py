@@ -17,7 +17,7 @@ from torchx_prof.host import scratch
 from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
 from torchx_prof.launch.out_folder import check_out, out_path
-from torchx_prof.node.metrics.gpu_metrics import Nvml
+from torchx_prof.node.metrics.nvml import Nvml
 from torchx_prof.nsys import fit as nsys_fit
 from torchx_prof.nsys.program import ask, find_nsys
 from torchx_prof.options.profile import Profile

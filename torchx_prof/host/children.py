@@ -9,6 +9,7 @@ import subprocess
 import time
 from typing import Any
 
+from torchx_prof.host.clock import SYSTEM_CLOCK, Clock
 from torchx_prof.host.processes import descendants, send, shielding
 from torchx_prof.host.stalls import StallWatch
 
@@ -23,10 +24,10 @@ def start_shielded(command: list[str], **options: Any) -> subprocess.Popen[bytes
 
 
 class ChildProcesses:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
         self._children: dict[int, subprocess.Popen[bytes]] = {}
         self.orphan_codes: dict[int, int | None] = {}
-        self.stalls = StallWatch()
+        self.stalls = StallWatch(clock)
         # nsys writes from a daemon. Adopting it keeps it in Slurm's view and in ours.
         with contextlib.suppress(ImportError, OSError, AttributeError):
             import ctypes
@@ -40,6 +41,9 @@ class ChildProcesses:
         self._children[child.pid] = child
         self.stalls.watch([child.pid])
         return child
+
+    def kill_group(self, child: subprocess.Popen[bytes]) -> None:
+        send([-child.pid], signal.SIGKILL)
 
     def reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -28,9 +28,14 @@ def free_mb(path: str | Path) -> float:
         return float("inf")
 
 
+def was_deleted(path: Path) -> bool:
+    """nsys may make the folder again, but not the FIFO in it."""
+    return not (path / EVENTS).exists()
+
+
 def trouble(path: Path) -> str | None:
     """What is wrong with a rank's folder, if anything."""
-    if not (path / EVENTS).exists():
+    if was_deleted(path):
         return f"the scratch folder in {path.parent.parent} was deleted; point `scratch` at a safer place"
     if free_mb(path) < _FULL_MB:
         return f"the scratch disk under {path.parent.parent} is full; point `scratch` at a larger one"
@@ -89,14 +94,6 @@ class Scratch:
             except FileNotFoundError:
                 if not tries_left:
                     raise
-
-    def exists(self) -> bool:
-        return (self.path / EVENTS).exists()
-
-    def leave_note(self, name: str, text: str = "") -> None:
-        """For the agent. On a full disk the file stays empty, which says enough."""
-        with contextlib.suppress(OSError):
-            (self.path / name).write_text(text)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

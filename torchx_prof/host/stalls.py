@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import signal
-import time
 
 from torchx_prof.host import processes
+from torchx_prof.host.clock import Clock
 
 # Counted in looks, not seconds: `scontrol suspend` stops the supervisor too, and is no fault.
 _LOOKS = 15
@@ -14,7 +14,8 @@ _HELPER_LOOKS = 2
 
 
 class StallWatch:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._known: set[int] = set()
         self._looks: collections.Counter[int] = collections.Counter()
         self._next_look = 0.0
@@ -25,9 +26,9 @@ class StallWatch:
 
     def look(self, for_importers: bool = False) -> None:
         """Wakes a stopped helper. nsys is given up instead, since its timeouts have run on meanwhile."""
-        if time.monotonic() < self._next_look:
+        if self._clock.monotonic() < self._next_look:
             return
-        self._next_look = time.monotonic() + 1
+        self._next_look = self._clock.monotonic() + 1
         self._known = set(filter(processes.identity, self._known))
         watched = self._known.union(processes.nsys_processes() if for_importers else ())
         self._looks = collections.Counter(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
+from torchx_prof.host.clock import Clock
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.task import Task
 from torchx_prof.rundir.outcome import Barrier
@@ -13,7 +12,8 @@ _RECOUNT_S = 20.0
 
 
 class EarlyExit:
-    def __init__(self, task: Task, record: RankRecord) -> None:
+    def __init__(self, task: Task, record: RankRecord, clock: Clock) -> None:
+        self._clock = clock
         self._task = task
         self._record = record
         self._counted_at: float | None = None
@@ -21,8 +21,8 @@ class EarlyExit:
         self._signed_in = False
 
     def arrive(self) -> None:
-        if self._counted_at is None or time.monotonic() - self._counted_at > _RECOUNT_S:
-            self._counted_at, self._barrier = time.monotonic(), None
+        if self._counted_at is None or self._clock.monotonic() - self._counted_at > _RECOUNT_S:
+            self._counted_at, self._barrier = self._clock.monotonic(), None
             with self._record.writing():
                 barrier = Barrier(self._task.attempt.find(), "saved", self._task.world_size)
                 # A role that does not train may wait for days, and must not list the folder all that time.

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 
 from torchx_prof.host import processes
+from torchx_prof.host.clock import Clock
 from torchx_prof.host.network import host_name
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.status import RankStatus
 from torchx_prof.terminal import say
 
 _MOST_NOTES = 50
+_LONGEST_TEXT = 4000
 # Thousands of ranks write to one file system, so mere progress is saved less and less often.
 _LONGEST_PAUSE_S = 300.0
+
+
+def shortened(text: str) -> str:
+    """An agent's message may be of any length, but the status file is rewritten often."""
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}..."
 
 
 def new_status(rank: int) -> RankStatus:
@@ -29,7 +35,8 @@ def new_status(rank: int) -> RankStatus:
 
 
 class RankRecord:
-    def __init__(self, attempt: HeldAttempt, rank: int) -> None:
+    def __init__(self, attempt: HeldAttempt, rank: int, clock: Clock) -> None:
+        self._clock = clock
         self.attempt = attempt
         self.status = new_status(rank)
         self._saved: dict[str, object] | None = None
@@ -38,6 +45,7 @@ class RankRecord:
         self._next_progress = 0.0
 
     def note(self, text: str) -> bool:
+        text = shortened(text)
         if text in self.status.notes or len(self.status.notes) >= _MOST_NOTES:
             return False
         self.status.notes.append(text)
@@ -57,9 +65,9 @@ class RankRecord:
                 self._saved = current
 
     def progress_is_due(self) -> bool:
-        if time.monotonic() < self._next_progress:
+        if self._clock.monotonic() < self._next_progress:
             return False
-        self._next_progress = time.monotonic() + self._pause_s
+        self._next_progress = self._clock.monotonic() + self._pause_s
         self._pause_s = min(self._pause_s * 1.5, _LONGEST_PAUSE_S)
         return True
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import time
 from typing import NamedTuple
 
+from torchx_prof.host.clock import Clock
 from torchx_prof.node import signals
 from torchx_prof.node.capture.capture import Capture
 from torchx_prof.node.early_exit import EarlyExit
@@ -36,14 +36,15 @@ class _Received(NamedTuple):
 
 
 class ShutdownPolicy:
-    def __init__(self, task: Task, program: Program, record: RankRecord) -> None:
+    def __init__(self, task: Task, program: Program, record: RankRecord, clock: Clock) -> None:
+        self._clock = clock
         self.cause: str | None = None  # why the program is being ended
         self.interrupted = False  # by a signal from outside
         self.forced_code: int | None = None
-        # A killed program's peers fail at once, and may say so before it is seen to have ended.
+        # When we killed it. Its peers fail at once, and may record that before its own end is seen.
         self.killed_ns: int | None = None
         self._task, self._program, self._record = task, program, record
-        self._early_exit = EarlyExit(task, record) if task.profile.after == "exit" else None
+        self._early_exit = EarlyExit(task, record, clock) if task.profile.after == "exit" else None
         self._guarded: tuple[int, float] | None = None
         self._warned_at: float | None = None
         self._kill_at: float | None = None
@@ -51,13 +52,15 @@ class ShutdownPolicy:
 
     def on_signal(self, number: int, capture: Capture | None) -> None:
         if number == signals.TIME_WARNING:
-            self._warned_at = time.monotonic()
+            self._warned_at = self._clock.monotonic()
             return
-        fatal = number == signal.SIGTERM or (capture and capture.log.guards(number))
+        fatal = number == signal.SIGTERM or (capture and capture.agents.guards(number))
         if fatal and self.cause is None:
             self._blame_signal(number)
         elif number in signals.ENDING:
-            self._survivable = _Received(number, time.monotonic(), capture.log.steps_seen if capture else 0)
+            self._survivable = _Received(
+                number, self._clock.monotonic(), capture.agents.steps_seen if capture else 0
+            )
         self._prepare_for(number, capture)
 
     def pass_on(self, number: int) -> None:
@@ -69,15 +72,15 @@ class ShutdownPolicy:
             return
         if self.cause is None and self._task.stops_with_peers and (failure := self.peer_failure()):
             self._terminate(failure.cause, capture)
-        if self.cause is None and capture and capture.log.fault and self._task.profile.strict:
-            self._terminate(f"{capture.log.fault} (strict is on)", capture, code=1)
+        if self.cause is None and capture and capture.agents.fault and self._task.profile.strict:
+            self._terminate(f"{capture.agents.fault} (strict is on)", capture, code=1)
         if self._warned_at is not None:
-            self._heed_time_warning(time.monotonic() - self._warned_at, capture)
+            self._heed_time_warning(self._clock.monotonic() - self._warned_at, capture)
         if self._survivable:
             self._watch_survival(self._survivable, capture)
         if capture and self._guarded:
             self._kill_if_only_guarded(*self._guarded, capture)
-        if self._kill_at and time.monotonic() > self._kill_at:
+        if self._kill_at and self._clock.monotonic() > self._kill_at:
             self._program.kill()
         if self._early_exit:
             self._end_when_all_have_saved(self._early_exit, capture)
@@ -109,8 +112,8 @@ class ShutdownPolicy:
         self.cause = failure.cause if failure else signals.meaning(number, self._warned_at is not None)
 
     def _watch_survival(self, received: _Received, capture: Capture | None) -> None:
-        elapsed_s = time.monotonic() - received.time
-        if elapsed_s > _SURVIVAL_S and capture and capture.log.steps_seen == received.steps_seen:
+        elapsed_s = self._clock.monotonic() - received.time
+        if elapsed_s > _SURVIVAL_S and capture and capture.agents.steps_seen == received.steps_seen:
             if capture.window_is_open:
                 capture.interrupt(signals.meaning(received.number, False))
         elif elapsed_s > _GRACE_S:
@@ -119,14 +122,14 @@ class ShutdownPolicy:
     def _prepare_for(self, number: int, capture: Capture | None) -> None:
         if capture and self.cause:
             capture.interrupt(self.cause)
-        if capture and capture.log.guards(number):
-            self._guarded = self._guarded or (number, time.monotonic())
+        if capture and capture.agents.guards(number):
+            self._guarded = self._guarded or (number, self._clock.monotonic())
         if number == signal.SIGTERM and self._task.stops_with_peers:
-            self._kill_at = self._kill_at or time.monotonic() + _GRACE_S
+            self._kill_at = self._kill_at or self._clock.monotonic() + _GRACE_S
 
     def _terminate(self, cause: str, capture: Capture | None, code: int | None = None) -> None:
         self._record.say(f"ending the program: {cause}")
-        self.cause, self.forced_code, self._kill_at = cause, code, time.monotonic() + _GRACE_S
+        self.cause, self.forced_code, self._kill_at = cause, code, self._clock.monotonic() + _GRACE_S
         self._prepare_for(signal.SIGTERM, capture)
         self.pass_on(signal.SIGTERM)
 
@@ -138,13 +141,17 @@ class ShutdownPolicy:
             capture.interrupt(signals.TIME_LIMIT)
 
     def _kill_if_only_guarded(self, number: int, since: float, capture: Capture) -> None:
-        """Without the agent's handler, which a blocked program cannot run, the signal would have ended it."""
-        stuck = capture.window_is_open and not capture.closing and time.monotonic() - since > _TORCH_GRACE_S
-        leaving = capture.log.exit_began_ns is not None
-        needless = not (capture.needs_program or leaving) and time.monotonic() - since > _DEATH_S
-        if capture.log.guards(number) and (stuck or needless or capture.saved_by_force):
+        """The agent's handler has caught a fatal signal, but a blocked program never runs that handler."""
+        stuck = (
+            capture.window_is_open
+            and not capture.closing
+            and self._clock.monotonic() - since > _TORCH_GRACE_S
+        )
+        leaving = capture.agents.exit_began_ns is not None
+        needless = not (capture.needs_program or leaving) and self._clock.monotonic() - since > _DEATH_S
+        if capture.agents.guards(number) and (stuck or needless or capture.saved_by_force):
             self.forced_code = 128 + number if self.forced_code is None else self.forced_code
-            self.killed_ns = self.killed_ns or time.time_ns()
+            self.killed_ns = self.killed_ns or self._clock.time_ns()
             self._program.kill()
 
     def _end_when_all_have_saved(self, early_exit: EarlyExit, capture: Capture | None) -> None:
@@ -156,5 +163,5 @@ class ShutdownPolicy:
             self._terminate("the last window is over (after=exit)", None, code=0)
         elif capture and capture.ready_to_exit and early_exit.may_leave():
             # Its last step is done, so no trouble in its clean-up is to fail the job.
-            self._early_exit, self.forced_code, self._kill_at = None, 0, time.monotonic() + _CLEAN_UP_S
+            self._early_exit, self.forced_code, self._kill_at = None, 0, self._clock.monotonic() + _CLEAN_UP_S
             capture.release()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import select
 import signal
 import time
 
@@ -16,17 +17,21 @@ TIME_LIMIT = "the job reached its time limit"
 
 class Signals:
     def __init__(self) -> None:
-        self.fd, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._fd, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         for number in (*PASSED_ON, TIME_WARNING, signal.SIGCHLD):
-            # Under nohup, a hang-up is to pass the program by.
+            # Under nohup it stays ignored, so that the program never gets it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PASSED_ON)
 
+    def wait(self, others: list[int], limit_s: float) -> None:
+        """Until a signal comes, one of the other descriptors can be read, or the time is up."""
+        select.select([self._fd, *others], [], [], limit_s)
+
     def received(self) -> list[int]:
         with contextlib.suppress(BlockingIOError):
-            return [number for number in os.read(self.fd, 4096) if number != signal.SIGCHLD]
+            return [number for number in os.read(self._fd, 4096) if number != signal.SIGCHLD]
         return []
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import signal
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchx_prof.errors import RunFailed
 from torchx_prof.host.children import ChildProcesses
+from torchx_prof.host.clock import SYSTEM_CLOCK, Clock
 from torchx_prof.host.processes import PASSED_ON
 from torchx_prof.node import closing, logs, signals
 from torchx_prof.node.capture import verdict
 from torchx_prof.node.capture.capture import Capture
+from torchx_prof.node.capture.start import start_capture
 from torchx_prof.node.metrics.gpu_metrics import MetricsRequired
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord, new_status
@@ -27,7 +27,8 @@ from torchx_prof.terminal import say
 
 def supervise(task: Task) -> int:
     try:
-        supervisor = Supervisor(task)
+        children = ChildProcesses()
+        supervisor = Supervisor(task, children, Program(children), signals.Signals(), SYSTEM_CLOCK)
     except Exception as error:
         return _become_program(task, error)
     return supervisor.run()
@@ -54,43 +55,72 @@ def _fault(error: Exception) -> str:
 
 
 class Supervisor:
-    """All that is not holding the program runs under `_isolate_profiler_errors`."""
+    """Holds the program. Its other work runs under `_isolate_profiler_errors`, and cannot fail a job."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._children = ChildProcesses()
-        self._program = Program(self._children)
-        self._signals = signals.Signals()
-        self._record = RankRecord(task.attempt, task.rank)
-        self._shutdown = ShutdownPolicy(task, self._program, self._record)
+    def __init__(
+        self,
+        task: Task,
+        children: ChildProcesses,
+        program: Program,
+        inbox: signals.Signals,
+        clock: Clock,
+        capture_starter: Callable[..., Capture] = start_capture,
+    ) -> None:
+        self._task, self._children, self._program = task, children, program
+        self._signals, self._clock, self._start_capture = inbox, clock, capture_starter
+        self._record = RankRecord(task.attempt, task.rank, clock)
+        self._shutdown = ShutdownPolicy(task, program, self._record, clock)
+        self.exit_code: int | None = None  # the rank's, once the program has ended
         self._capture: Capture | None = None
         self._lost: str | None = None  # why a rank that should be profiled is not
         self._pointer_to_log: str | None = None
 
     def run(self) -> int:
         try:
-            self._start()
+            self.start()
+        except Exception as error:
+            return _become_program(self._task, error)
+        while self.poll():
+            pass
+        assert self.exit_code is not None
+        return self.exit_code
+
+    def start(self) -> None:
+        """Raises only for a fault of ours that has kept the program from starting."""
+        try:
+            self._start_program()
         except (MetricsRequired, RunFailed) as error:
             self._lost = self._shutdown.cause = str(error)
             self._record.say(f"error: {error}")
             self._program.returncode = 1
-        except Exception as error:
+        except Exception:
             if not self._program.started:
-                return _become_program(self._task, error)
+                raise
         with self._isolate_profiler_errors():
             self._update_status()
-        while self._program.returncode is None:
+
+    def poll(self) -> bool:
+        """Wait briefly for something to happen, and act on it. False once the rank has ended."""
+        if self._program.returncode is None:
             self._wait()
             with self._isolate_profiler_errors():
                 self._shutdown.tick(self._capture)
-        returned, forced = self._program.returncode, self._shutdown.forced_code
-        code = forced if forced is not None else returned if returned >= 0 else 128 - returned
-        for stage in (self._record_ending, self._save, self._record_result, self._clean_up, self._close):
+        elif self.exit_code is None:
+            returned, forced = self._program.returncode, self._shutdown.forced_code
+            self.exit_code = forced if forced is not None else returned if returned >= 0 else 128 - returned
             with self._isolate_profiler_errors():
-                stage(code)
-        return code
+                self._record_ending(self.exit_code)
+        elif self._capture and not self._capture.done:
+            with self._isolate_profiler_errors():
+                self._wait()
+        else:
+            for stage in (self._record_result, self._clean_up, self._close):
+                with self._isolate_profiler_errors():
+                    stage()
+            return False
+        return True
 
-    def _start(self) -> None:
+    def _start_program(self) -> None:
         task = self._task
         if task.left_out is None:
             self._lost = self._try_capture(task.profile.backend)
@@ -106,19 +136,14 @@ class Supervisor:
 
     def _try_capture(self, backend: str) -> str | None:
         try:
-            self._capture = Capture(self._task, self._children, self._record, self._program, backend)
-            self._capture.start()
+            self._capture = self._start_capture(
+                self._task, backend, self._children, self._program, self._record, self._clock
+            )
+        except MetricsRequired:
+            raise
         except Exception as error:
-            self._drop_capture()
-            if isinstance(error, MetricsRequired):
-                raise
             return str(error) if isinstance(error, RunFailed) else _fault(error)
         return None
-
-    def _drop_capture(self) -> None:
-        capture, self._capture = self._capture, None
-        if capture is not None:
-            capture.close()
 
     @contextlib.contextmanager
     def _isolate_profiler_errors(self) -> Iterator[None]:
@@ -137,16 +162,16 @@ class Supervisor:
     def _wait(self) -> None:
         program = self._program
         hurried = self._shutdown.cause or program.returncode is not None
-        sources = [self._signals.fd, *(program.waitable if program.returncode is None else [])]
+        sources = [*program.waitable] if program.returncode is None else []
         with self._isolate_profiler_errors():
             sources += self._capture.waitable if self._capture else []
-        select.select(sources, [], [], 0.05 if hurried else 0.25)
+        self._signals.wait(sources, 0.05 if hurried else 0.25)
         self._children.reap()
         program.poll()
         with self._isolate_profiler_errors():
             self._children.stalls.look(for_importers=bool(self._capture and self._capture.saving))
             if capture := self._capture:
-                stepped = capture.log.steps_seen != self._record.status.steps_seen
+                stepped = capture.agents.steps_seen != self._record.status.steps_seen
                 if capture.poll() or (stepped and self._record.progress_is_due()):
                     self._update_status()
         for number in self._signals.received():
@@ -161,15 +186,15 @@ class Supervisor:
         if self._program.error:
             how = f"could not start ({self._task.command[0]}: {self._program.error})"
             self._record.say(f"error: the program {how}")
-        ended_ns = shutdown.killed_ns or time.time_ns()
+        ended_ns = shutdown.killed_ns or self._clock.time_ns()
         with self._isolate_profiler_errors():
             if capture := self._capture:
-                capture.program_ended(f"the program {how}")
-                # One that a signal ended on its way out did not fail before the peer that brought the signal.
+                capture.program_ended(f"the program {how}", failed=bool(returned))
+                # A program fails when it begins to exit, unless a peer's failure got it killed meanwhile.
                 if not (shutdown.cause and returned < 0):
-                    ended_ns = capture.log.exit_began_ns or ended_ns
-                if returned and capture.log.exception:
-                    how += f" after an uncaught {capture.log.exception}"
+                    ended_ns = capture.agents.exit_began_ns or ended_ns
+                if returned and capture.agents.exception:
+                    how += f" after an uncaught {capture.agents.exception}"
         how += shutdown.program_ended(returned)
         if returned and not code and not shutdown.cause:
             self._record.warn(f"after its last window, the program {how}")
@@ -190,29 +215,27 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 logs.write_failure(self._task.batch_log, self._task.attempt.number, failure)
 
-    def _save(self, code: int) -> None:
-        while self._capture and not self._capture.done:
-            self._wait()
-
-    def _record_result(self, code: int) -> None:
-        status = self._record.status
+    def _record_result(self) -> None:
+        status, code = self._record.status, self.exit_code
         status.exit_code, status.state = code, "ended"
         if code and not self._shutdown.cause and (failure := self._shutdown.peer_failure()):
             status.ending = f"{status.ending}, once {failure.cause}"
         self._update_status()
         if self._task.left_out is None and not self._lost and status.status != "complete":
-            # Without the lines that it quotes from this very log.
+            # Only its first line: the others quote this same log.
             self._record.say(f"the profile is {status.status}: {str(status.reason).splitlines()[0]}")
 
-    def _clean_up(self, code: int) -> None:
+    def _clean_up(self) -> None:
         self._program.release()
         try:
             self._shutdown.leave()
-            self._drop_capture()
+            capture, self._capture = self._capture, None
+            if capture is not None:
+                capture.close()
         finally:
             self._children.end_strays()
 
-    def _close(self, code: int) -> None:
+    def _close(self) -> None:
         if self._task.reports_if_last:
             with self._record.writing():
                 closing.close_if_last(self._task.attempt, self._task.rank, self._task.world_size)
@@ -220,14 +243,14 @@ class Supervisor:
 
     def _update_status(self) -> None:
         status, capture, task = self._record.status, self._capture, self._task
-        status.steps_seen = capture.log.steps_seen if capture else status.steps_seen
+        status.steps_seen = capture.agents.steps_seen if capture else status.steps_seen
         if task.left_out is not None:
             status.status, status.reason, status.settled = "not_profiled", task.left_out, True
         elif capture is not None and not self._lost:
-            status.windows = capture.windows()
-            status.settled = len(status.windows) == task.profile.window_count and not capture.saving
+            status.windows = capture.statuses()
+            status.settled = len(status.windows) == len(capture.schedule) and not capture.saving
             status.status, status.reason = verdict.judge_rank(
-                status, capture.window_is_open or capture.saving
+                status, capture.statuses(status.ending), capture.window_is_open or capture.saving
             )
             if self._pointer_to_log and not status.steps_seen and status.reason:
                 status.reason += f"; {self._pointer_to_log}"

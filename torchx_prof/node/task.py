@@ -27,10 +27,10 @@ class Task:
     collects_metrics: bool
     gpu_count: int
     gpus_visible: str | None
-    launcher: bool  # known to start the training processes; the agent finds the others out
+    launcher: bool  # known to start the training processes; the agent detects other launchers
     trains: bool = True  # `after=exit` waits for its last step
-    speaks_for_job: bool = False  # the lowest profiled rank says what all would say
-    # What Slurm and the batch script would do falls to the ranks.
+    speaks_for_job: bool = False  # the lowest profiled rank prints the warnings that all share
+    # Without Slurm or our batch script, the ranks end each other on a failure, and the last one reports.
     stops_with_peers: bool = False
     reports_if_last: bool = False
     # Whoever started the supervisor signals whole process groups, so the program's should get them too.

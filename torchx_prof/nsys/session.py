@@ -140,7 +140,7 @@ class NsysSession:
 
     @property
     def importing(self) -> bool:
-        """The end of the session would cut that short, unless it is for the last window."""
+        """Whether nsys is making a report. Ending the session would cut that short for an early window."""
         return any(processes.name_of(pid).startswith("Qdstrm") for pid in processes.nsys_processes())
 
     @property
@@ -180,7 +180,7 @@ class NsysSession:
             # nsys has ended in the middle of this import.
             self._taken.add(self._streams[position])
             return self._streams[position]
-        # The stream goes first: a report beside it may be half written.
+        # A stream comes first in this list, since a report beside one may be half written.
         return next((path for path in self._outputs(position) if has_content(path)), None)
 
     def is_writing(self, position: int) -> bool:
@@ -196,7 +196,7 @@ class NsysSession:
         return oldest
 
     def _streams_in_use(self) -> set[Path]:
-        """nsys removes each as its last act for a window."""
+        """nsys removes a window's stream when it has finished with that window."""
         return {path for path in self.folder.glob("*.qdstrm") if not path.name.startswith("report.")}
 
     def _outputs(self, position: int) -> list[Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
-from torchx_prof.agent.steps.counter import Window
+from torchx_prof.schedule import Window
 
 End = Callable[[], object]
 

@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import collections
 import threading
-import time
 from collections.abc import Callable
+
+from torchx_prof.host.clock import Clock
 
 _POLL_S = 0.002
 
 
 class CallThread:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         # A call stays here until it has returned.
         self._calls: collections.deque[Callable[[], None]] = collections.deque()
         self._submitted = threading.Semaphore(0)
@@ -28,9 +30,9 @@ class CallThread:
 
     def submit(self, call: Callable[[], None]) -> None:
         if not self._calls:
-            self._call_began = time.monotonic()
+            self._call_began = self._clock.monotonic()
         if self._thread is None:
-            # It stays, because Python starts no thread once it has begun to exit.
+            # One thread for all calls, since Python starts no new one once it has begun to exit.
             self._thread = threading.Thread(target=self._run, name="torchx-prof", daemon=True)
             self._thread.start()
         self._calls.append(call)
@@ -38,8 +40,8 @@ class CallThread:
 
     def wait(self, limit_s: float, hopeless: Callable[[], object]) -> bool:
         """Whether all calls have returned. The limit is for each call, and counts from its beginning."""
-        while self._calls and time.monotonic() - self._call_began < limit_s and not hopeless():
-            time.sleep(_POLL_S)
+        while self._calls and self._clock.monotonic() - self._call_began < limit_s and not hopeless():
+            self._clock.sleep(_POLL_S)
         return not self._calls
 
     def raise_error(self) -> None:
@@ -54,5 +56,5 @@ class CallThread:
                 self._calls[0]()
             except Exception as error:
                 self._error = error
-            self._call_began = time.monotonic()
+            self._call_began = self._clock.monotonic()
             self._calls.popleft()

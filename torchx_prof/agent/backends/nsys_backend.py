@@ -8,6 +8,7 @@ import os
 import subprocess
 import threading
 
+from torchx_prof import protocol
 from torchx_prof.agent import gpu
 from torchx_prof.agent.backends import nsys_attachment
 from torchx_prof.agent.backends.backend import End
@@ -15,12 +16,13 @@ from torchx_prof.agent.backends.call_thread import CallThread
 from torchx_prof.agent.backends.nvtx import Nvtx
 from torchx_prof.agent.backends.peers import Peers
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.config import AgentConfig
 from torchx_prof.agent.hooks import endings
-from torchx_prof.agent.steps.counter import Window
+from torchx_prof.host.clock import Clock
 from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE, NVTX_STEP
 from torchx_prof.nsys import INJECTION_VARIABLE
 from torchx_prof.nsys.stop import start_nsys_stop
-from torchx_prof.protocol import AgentConfig
+from torchx_prof.schedule import Window
 
 # Steps can be shorter than nsys's start. A window waits for the rest of it, up to this long.
 _START_WAIT_S = 10.0
@@ -31,7 +33,7 @@ _STOP_WAIT_S = 5.0
 class NsysBackend:
     tied_to_thread = False
 
-    def __init__(self, config: AgentConfig, channel: Channel) -> None:
+    def __init__(self, config: AgentConfig, channel: Channel, clock: Clock) -> None:
         self._channel = channel
         self._save_timeout = config.save_timeout
         nsys_attachment.restore_variables()
@@ -39,9 +41,11 @@ class NsysBackend:
         self._whole_run = config.steps == "all"
         self._program_opens = config.steps == "api"
         # Only where there is a capture range to start and end.
-        self._peers = None if self._whole_run or self._program_opens else Peers(config.scratch, channel)
+        self._peers = (
+            None if self._whole_run or self._program_opens else Peers(config.scratch, channel, clock)
+        )
         self.warm_up_steps = 0 if self._peers is None else 1
-        self._calls = CallThread()
+        self._calls = CallThread(clock)
         self._entered: int | None = None
         self._capture: tuple[int, int] | None = None
         self._step: int | None = None
@@ -53,8 +57,8 @@ class NsysBackend:
 
     def warm_up(self, window: Window) -> None:
         # Step 0 holds the program's set-up and compilation, which would swamp the raw trace.
-        if window.start > 1:
-            self._enter(window.number)
+        if window.steps.start > 1:
+            self._enter(window.id)
 
     def open(self, window: int) -> None:
         if self._peers is None:
@@ -65,7 +69,7 @@ class NsysBackend:
         if not self._calls.wait(_START_WAIT_S, self._channel.stop_reason) and not self._channel.stop_reason():
             text = f"nsys had not started window {window} after {_START_WAIT_S:.0f} s, so training went on"
             self._channel.note(text)
-            self._channel.send("late", window=window, text=text)
+            self._channel.send(protocol.Late(window, text))
         self._calls.raise_error()
 
     def begin_step(self, step: int) -> None:
@@ -112,7 +116,7 @@ class NsysBackend:
 
     def before_exit(self) -> None:
         if not self._calls.wait(self._save_timeout, self._nsys_is_lost):
-            self._channel.send("stuck")
+            self._channel.send(protocol.Stuck())
             # nsys's exit handler would wait for the same daemon.
             endings.skip_native_exit_handlers()
 

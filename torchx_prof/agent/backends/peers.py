@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable
 
 from torchx_prof.agent.backends.backend import Unavailable
 from torchx_prof.agent.channel import Channel
 from torchx_prof.host import processes
+from torchx_prof.host.clock import Clock
 
 _WAIT_S = 60.0
 _HURRIED_WAIT_S = 3.0
@@ -23,7 +23,8 @@ _SETTLE_S = 1.0
 
 
 class Peers:
-    def __init__(self, scratch: str, channel: Channel) -> None:
+    def __init__(self, scratch: str, channel: Channel, clock: Clock) -> None:
+        self._clock = clock
         self._folder = os.path.join(scratch, "peers")
         self._channel = channel
         self._opener = 0
@@ -37,7 +38,7 @@ class Peers:
         if self._opener == os.getpid():
             start_capture()
             if len(self._members()) > 1:
-                time.sleep(_SETTLE_S)
+                self._clock.sleep(_SETTLE_S)
             self._create(f"open.{window}")
             return
         self._wait_for_opener(f"open.{window}", "open the window")
@@ -70,9 +71,9 @@ class Peers:
         self._wait(lambda: self._exists(name) or self._opener not in self._members(), what)
 
     def _wait(self, ready: Callable[[], bool], what: str, hurry: bool = False) -> None:
-        started = time.monotonic()
+        started = self._clock.monotonic()
         while not ready():
-            waited = time.monotonic() - started
+            waited = self._clock.monotonic() - started
             if waited > _HURRIED_WAIT_S and (hurry or self._channel.stop_reason()):
                 return
             if waited > _WAIT_S:
@@ -80,7 +81,7 @@ class Peers:
                     f"waited {_WAIT_S:.0f} s for another process to {what}; the report may lack some steps"
                 )
                 return
-            time.sleep(0.01)
+            self._clock.sleep(0.01)
 
     def _exists(self, name: str) -> bool:
         return os.path.exists(os.path.join(self._folder, name))

@@ -9,19 +9,19 @@ import sys
 import threading
 from typing import Any
 
+from torchx_prof import protocol
 from torchx_prof.agent import autograd_graph, gpu, live_objects
 from torchx_prof.agent.backends import averages, kineto_file
 from torchx_prof.agent.backends.backend import End, Unavailable
 from torchx_prof.agent.backends.memory_history import MemoryHistory
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.config import launched_as
+from torchx_prof.agent.config import AgentConfig, launched_as
 from torchx_prof.agent.hooks import endings
-from torchx_prof.agent.steps.counter import Window
 from torchx_prof.notation import KINETO_STEP
-from torchx_prof.protocol import AgentConfig
+from torchx_prof.schedule import Window
 
-# The program's own profilers that are running, by id(). Kineto has room for one, and they come first.
-rivals: set[int] = set()
+# The program's own profilers that are running. Kineto allows one at a time, and ours gives way.
+own_profilers: set[live_objects.Same] = set()
 
 
 def profiler_options(config: AgentConfig) -> dict[str, Any]:
@@ -106,9 +106,9 @@ class TorchBackend:
         if self._config.log_averages and not follower:
             # Before the supervisor hears of the file, and takes it away.
             self._averages.hold(path)
-        self._channel.send("file", window=window, kind="trace", path=path, rank=rank)
+        self._channel.send(protocol.File(window, "trace", path))
         if self._config.profile_memory and self._memory.save(snapshot := f"{stem}.memory.pickle"):
-            self._channel.send("file", window=window, kind="memory", path=snapshot, rank=rank)
+            self._channel.send(protocol.File(window, "memory", snapshot))
         self.results = profiler if self.keep_results else None
 
     def summarize(self, steps: range) -> None:
@@ -131,7 +131,7 @@ class TorchBackend:
     def _obstacle(self) -> str | None:
         if "torch" not in sys.modules:
             return "the program had not imported torch; for a program without it, use backend=nsys"
-        if rivals or self._torch.autograd._profiler_enabled():
+        if own_profilers or self._torch.autograd._profiler_enabled():
             return "the program's own profiler was running; turn it off, or name its caller in `adopt`"
         if autograd_graph.in_backward():
             # Autograd puts back the thread's state when it is done, which would drop the profiler.

@@ -8,12 +8,13 @@ import functools
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 
+from torchx_prof import protocol
 from torchx_prof.agent import gpu
 from torchx_prof.agent.channel import Channel
+from torchx_prof.host.clock import Clock
 from torchx_prof.terminal import say
 
 _RELEASE_WAIT_S = 15 * 60
@@ -63,13 +64,13 @@ def skip_native_exit_handlers() -> None:
     libc["__cxa_atexit"](libc.fflush, None, None)
 
 
-def exit_when_released(channel: Channel) -> None:
+def exit_when_released(channel: Channel, clock: Clock) -> None:
     # Peers may still need this rank's queued collectives to finish their last step.
     gpu.drain(patient=True)
-    channel.send("finished")
-    deadline = time.monotonic() + _RELEASE_WAIT_S
-    while not channel.released() and channel.flush() and time.monotonic() < deadline:
-        time.sleep(0.05)
+    channel.send(protocol.Finished())
+    deadline = clock.monotonic() + _RELEASE_WAIT_S
+    while not channel.released() and channel.flush() and clock.monotonic() < deadline:
+        clock.sleep(0.05)
     say("the last window is over; ending the program, as after=exit asks")
     if threading.current_thread() is threading.main_thread():
         raise SystemExit(0)

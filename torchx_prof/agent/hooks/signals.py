@@ -1,4 +1,4 @@
-"""Stands in front of the signals that end jobs, for as long as a window is open or closing."""
+"""Catches the signals that end jobs while a window is open or closing, to save it before they act."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 GUARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
-# A program's handler for these is its last word, and may leave without running any exit code.
+# A program's handler for these may end the process without running any exit handler.
 _FINAL = (signal.SIGHUP, signal.SIGTERM)
 # How long nsys may take to fetch a cut window. A handler needs most of Slurm's 30 s for its checkpoint.
 _HANDLER_DELAY_S = 5.0
@@ -55,7 +55,7 @@ class SignalGuard:
         self.close_window = close_window
         self._announce = announce
         self._announced: list[int] = []
-        # But for us the process would have ended by now, so a signal must not replace its exit code.
+        # The program has exited, and only waits for nsys. A signal must not replace its exit code.
         self.holding_exit = False
         self._active = False
         self._holds = 0

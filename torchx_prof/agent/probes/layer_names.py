@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torchx_prof.agent import live_objects
+from torchx_prof.agent.live_objects import Same
 
 # What DDP, FSDP, DeepSpeed, Lightning, checkpointing and torch.compile put into names.
 _WRAPPERS = re.compile(
@@ -26,12 +27,12 @@ class Layer(NamedTuple):
 def find_layers() -> list[Layer]:
     """Each named module once. Of a module and its wrappers, the innermost that runs as plain Python."""
     modules = [m for m in live_objects.instances(sys.modules["torch"].nn.Module) if "_modules" in vars(m)]
-    children = {id(child) for module in modules for child in module._modules.values()}
+    children = {Same(child) for module in modules for child in module._modules.values()}
     # The largest first: a slice of a Sequential shares its layers with the model.
     models = sorted(
-        (list(_walk(m, "", False)) for m in modules if id(m) not in children), key=len, reverse=True
+        (list(_walk(m, "", False)) for m in modules if Same(m) not in children), key=len, reverse=True
     )
-    layers: dict[int, Layer] = {}
+    layers: dict[Same, Layer] = {}
     for number, model in enumerate(models):
         named: dict[str, Layer] = {}
         for path, module, compiled in model:
@@ -39,17 +40,17 @@ def find_layers() -> list[Layer]:
             if name and (name not in named or not compiled):
                 named[name] = Layer(name, module, number, compiled)
         for layer in named.values():
-            layers.setdefault(id(layer.module), layer)
+            layers.setdefault(Same(layer.module), layer)
     return list(layers.values())
 
 
 def _walk(
-    module: Any, path: str, compiled: bool, above: tuple[int, ...] = ()
+    module: Any, path: str, compiled: bool, above: tuple[Same, ...] = ()
 ) -> Iterator[tuple[str, Any, bool]]:
     scripted = isinstance(module, sys.modules["torch"].jit.ScriptModule)
     compiled = compiled or scripted or vars(module).get("_compiled_call_impl") is not None
     yield path, module, compiled
-    above = (*above, id(module))
+    above = (*above, Same(module))
     for name, child in module._modules.items():
-        if child is not None and id(child) not in above:
+        if child is not None and Same(child) not in above:
             yield from _walk(child, f"{path}{name}.", compiled or name == "_orig_mod", above)

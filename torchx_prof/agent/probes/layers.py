@@ -7,13 +7,14 @@ import os
 import re
 from typing import Any
 
+from torchx_prof import protocol
 from torchx_prof.agent.backends.backend import Backend
 from torchx_prof.agent.channel import Channel
+from torchx_prof.agent.config import AgentConfig
 from torchx_prof.agent.hooks import dynamo
 from torchx_prof.agent.probes.layer_names import Layer, find_layers
 from torchx_prof.agent.probes.moments import MomentStore
 from torchx_prof.agent.probes.probe import Probe
-from torchx_prof.protocol import AgentConfig
 from torchx_prof.rundir import tensor_stats
 
 _NAMES_SHOWN = 8
@@ -62,7 +63,7 @@ class LayerProbes:
             if moments:
                 path = os.path.join(self._config.scratch, f"window{window}.{os.getpid()}.tensors.json")
                 tensor_stats.write_file(path, self._config.tensor_stats, moments)
-                self._channel.send("file", window=window, kind="tensors", path=path)
+                self._channel.send(protocol.File(window, "tensors", path))
 
     def name_for(self, layer: Layer) -> str:
         """Of several models with this name, the first to run keeps it. That is the same on every rank."""

@@ -7,22 +7,31 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torchx_prof.agent import autograd_graph, gpu
-from torchx_prof.agent.backends.backend import End
+from torchx_prof.agent.backends.backend import Backend, End
 from torchx_prof.agent.hooks import dynamo
 from torchx_prof.agent.probes.layer_names import Layer
+from torchx_prof.agent.probes.moments import MomentStore
 from torchx_prof.rundir import tensor_stats
 
-if TYPE_CHECKING:
-    from torchx_prof.agent.probes.layers import LayerProbes
+
+class ProbeSet(Protocol):
+    """What the probes of one window share."""
+
+    backend: Backend
+    store: MomentStore | None
+    step: int | None
+    error: Exception | None
+
+    def name_for(self, layer: Layer) -> str: ...
 
 
 class _Hook:
     """Calls `action` where that is safe, and never lets it raise."""
 
-    def __init__(self, probes: LayerProbes, action: Callable[..., None]) -> None:
+    def __init__(self, probes: ProbeSet, action: Callable[..., None]) -> None:
         self._probes = probes
         self._action = action
 
@@ -48,7 +57,7 @@ dynamo.never_compile(_Hook.__call__)
 
 
 class Probe:
-    def __init__(self, probes: LayerProbes, layer: Layer) -> None:
+    def __init__(self, probes: ProbeSet, layer: Layer) -> None:
         self._probes = probes
         self._layer = layer
         self._name = ""
@@ -110,7 +119,7 @@ class Probe:
 
 
 class _BackwardRange:
-    def __init__(self, probes: LayerProbes, name: str) -> None:
+    def __init__(self, probes: ProbeSet, name: str) -> None:
         self._probes = probes
         self._name = name
         self._end: End | None = None

@@ -10,31 +10,40 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+from torchx_prof.agent.live_objects import Same
+
+
+class _Ref(weakref.ref[Any]):
+    """Stands for one optimizer. A plain reference would use the optimizer's own idea of equality."""
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
 
 class Rounds:
     def __init__(self) -> None:
-        # All by id(): wrappers of optimizers define equality as they please.
-        self._alive: dict[int, weakref.ref[Any]] = {}
-        self._expected: set[int] = set()
-        self._updated: set[int] = set()
-        self._frameworks: set[int] = set()
+        self._alive: set[_Ref] = set()
+        self._expected: set[_Ref] = set()
+        self._updated: set[_Ref] = set()
+        self._frameworks: set[_Ref] = set()
         # For each optimizer that has not updated yet, those that had when it was built.
-        self._unused: dict[int, set[int]] = {}
+        self._unused: dict[_Ref, set[_Ref]] = {}
 
     def built(self, optimizer: Any) -> None:
-        key = id(optimizer)
-        if key not in self._alive:
-            self._unused[key] = self._alive.keys() - self._unused.keys()
-            self._track(optimizer)
+        if self._find(optimizer) is None:
+            used = self._alive - self._unused.keys()
+            key = self._track(optimizer)
+            self._unused[key] = used
             self._expected.add(key)
 
     def framework_built(self, engine: Any) -> None:
         self.built(engine)
-        self._frameworks.add(id(engine))
+        self._frameworks.add(self._find(engine) or self._track(engine))
 
     def nested(self, optimizer: Any) -> None:
-        """`optimizer` is updating inside another's update, which speaks for it."""
-        self._expected.discard(id(optimizer))
+        """`optimizer` is updating inside another's update, and only the outer one counts."""
+        if key := self._find(optimizer):
+            self._expected.discard(key)
 
     def expect_only_frameworks(self) -> None:
         """A framework drives the optimizers that have not updated by themselves."""
@@ -42,11 +51,9 @@ class Rounds:
 
     def updated(self, optimizer: Any) -> int:
         """How many steps have ended: 2 where the end of the one before shows only now."""
-        key = id(optimizer)
+        key = self._find(optimizer) or self._track(optimizer)
         if key in self._unused:
-            self._drop_predecessors(optimizer)
-        elif key not in self._alive:
-            self._track(optimizer)
+            self._drop_predecessors(key)
         ended = 0
         if key in self._updated:
             ended = 1
@@ -60,27 +67,33 @@ class Rounds:
             self._updated.clear()
         return ended
 
-    def _track(self, optimizer: Any) -> None:
-        key = id(optimizer)
-        self._alive[key] = weakref.ref(optimizer, lambda _: self._forget(key))
+    def _find(self, optimizer: Any) -> _Ref | None:
+        # Not a search of all optimizers: a model may have one for each parameter.
+        for ref in weakref.getweakrefs(optimizer):
+            if type(ref) is _Ref and ref in self._alive:
+                return ref
+        return None
 
-    def _forget(self, key: int) -> None:
-        self._alive.pop(key, None)
+    def _track(self, optimizer: Any) -> _Ref:
+        self._alive.add(key := _Ref(optimizer, self._forget))
+        return key
+
+    def _forget(self, key: _Ref) -> None:
         self._unused.pop(key, None)
-        for keys in (self._expected, self._updated, self._frameworks):
+        for keys in (self._alive, self._expected, self._updated, self._frameworks):
             keys.discard(key)
 
-    def _drop_predecessors(self, optimizer: Any) -> None:
+    def _drop_predecessors(self, key: _Ref) -> None:
         """At its first update, an optimizer replaces older ones, and any spare for the same parameters."""
-        earlier = self._unused.pop(id(optimizer))
-        if id(optimizer) not in self._expected:
+        earlier = self._unused.pop(key)
+        if key not in self._expected:
             return
         self._expected -= earlier
-        mine = _parameter_ids(optimizer)
-        for key in self._expected & self._unused.keys():
-            if mine and key in self._alive and _parameter_ids(self._alive[key]()) == mine:
-                self._expected.discard(key)
+        mine = _parameters(key())
+        for other in self._expected & self._unused.keys():
+            if mine and _parameters(other()) == mine:
+                self._expected.discard(other)
 
 
-def _parameter_ids(optimizer: Any) -> set[int]:
-    return {id(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}
+def _parameters(optimizer: Any) -> set[Same]:
+    return {Same(p) for group in getattr(optimizer, "param_groups", ()) for p in group["params"]}

@@ -22,7 +22,7 @@ _FRAMEWORK_UPDATES = {
         "FP32Optimizer.step",
     ],
 }
-# Each of the rest may call the optimizer only to have it allocate its state.
+# These may step an optimizer just to make it allocate its state, which is no update.
 _FRAMEWORK_CONSTRUCTORS = {"deepspeed.runtime.engine": ["DeepSpeedEngine.__init__"]}
 _NOT_UPDATES = {"torch.distributed.checkpoint.state_dict": ["_init_optim_state"]}
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import signal
 import subprocess
-import time
 from typing import NamedTuple
 
-from torchx_prof.host import processes
 from torchx_prof.host.children import ChildProcesses
+from torchx_prof.host.clock import Clock
 from torchx_prof.host.runtime import python_command
 from torchx_prof.json_lines import LineReader, encode
 from torchx_prof.node import signals
@@ -43,8 +41,9 @@ class SaveOrder(NamedTuple):
 
 
 class SaveQueue:
-    def __init__(self, children: ChildProcesses, record: RankRecord, timeout_s: int) -> None:
-        self.windows: dict[int, WindowStatus] = {}
+    def __init__(self, children: ChildProcesses, record: RankRecord, timeout_s: int, clock: Clock) -> None:
+        self._clock = clock
+        self.results: dict[int, WindowStatus] = {}
         self.keep_scratch = False
         self._children = children
         self._record = record
@@ -63,6 +62,9 @@ class SaveQueue:
     def add(self, order: SaveOrder) -> None:
         self._orders.append(order)
 
+    def holds(self, window: int) -> bool:
+        return any(order.window == window for order in self._orders)
+
     def poll(self) -> bool:
         """Whether there is news."""
         news = self._output is not None and self._listen(self._output)
@@ -77,23 +79,23 @@ class SaveQueue:
         with contextlib.suppress(OSError), self._process.stdin as orders:
             orders.write(encode(**order._asdict()))
         self._output = LineReader(self._process.stdout.fileno())
-        self._deadline = time.monotonic() + self._timeout_s
-        self._earlier = self.windows.get(order.window)
+        self._deadline = self._clock.monotonic() + self._timeout_s
+        self._earlier = self.results.get(order.window)
         self._latest = WindowStatus(order.window, "pending")
 
     def _listen(self, output: LineReader) -> bool:
         index, messages = self._orders[0].window, output.messages()
         for message in messages:
-            self._deadline = time.monotonic() + self._timeout_s
+            self._deadline = self._clock.monotonic() + self._timeout_s
             self.keep_scratch |= message.get("keep_scratch", False)
             if "note" in message:
                 self._record.note(message["note"])
             else:
                 self._update(WindowStatus.from_json(message["window"]))
-        late = time.monotonic() > self._deadline
+        late = self._clock.monotonic() > self._deadline
         if not (late or (output.ended and self._process.poll() is not None)):
             return bool(messages)
-        processes.send([-self._process.pid], signal.SIGKILL)
+        self._children.kill_group(self._process)
         if late:
             self._cut_short(f"saving window {index} took over {self._timeout_s} s; raise `save_timeout`")
         elif self._process.returncode or self._latest.status == "pending":
@@ -106,7 +108,7 @@ class SaveQueue:
 
     def _update(self, window: WindowStatus) -> None:
         self._latest = window
-        self.windows[window.index] = verdict.merge(self._earlier, window) if self._earlier else window
+        self.results[window.index] = verdict.merge(self._earlier, window) if self._earlier else window
 
     def _cut_short(self, problem: str) -> None:
         if self._latest.status != "pending":

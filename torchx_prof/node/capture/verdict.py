@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from torchx_prof.agent.steps.counter import parse_windows
-from torchx_prof.node.capture.agent_log import AgentLog, Window
+from dataclasses import replace
+
+from torchx_prof.node.capture.state import CaptureState
+from torchx_prof.node.capture.window import TrackedWindow
 from torchx_prof.options.profile import Profile
 from torchx_prof.rundir.status import RankStatus, Status, WindowStatus
 
-# The agent knows that the program is ending, but not how.
-_VAGUE_ENDING = "the program ended"
 _NEVER_STARTED = "the program never called cudaProfilerStart; give steps like 10:15"
 
 
 def why_never_opened(
-    profile: Profile, index: int, log: AgentLog, stopped_by: str | None, failed: bool
+    profile: Profile, window: TrackedWindow, state: CaptureState, failed: bool, ending: str | None
 ) -> str:
-    """`stopped_by` is why the agent was told to open no window, and `failed` is how the program ended."""
+    """`failed` is whether the program did, and `ending` how it ended, where the reason is to say that."""
+    log = state.agents
+    if state.fault:
+        return state.fault
     if log.fault:
         return f"a fault turned profiling off: {log.fault}"
-    if index in log.windows and (cut := log.windows[index].cut):
-        return cut
+    if window.cut:
+        return window.cut
     if failed and not log.steps_seen:
-        return f"{_VAGUE_ENDING} before its first step"
+        return f"{ending or 'the program ended'} before its first step"
     if profile.steps == "api":
         return _NEVER_STARTED
     if not log.imported and not log.steps_seen:
@@ -35,23 +38,27 @@ def why_never_opened(
             "no step was ever seen; where there is no optimizer, call torchx_prof.step() after each step; "
             "ranks that a script starts through srun or ssh are not followed"
         )
-    steps = profile.steps.split(",")[index]
-    if stopped_by and log.steps_seen >= parse_windows(profile.steps)[index].start:
-        return f"the window {steps} was not opened: {stopped_by}"
-    return f"the window {steps} was never reached: {steps_seen(log.steps_seen)}"
+    if state.interruption and log.steps_seen >= window.steps.start:
+        return f"the window {window} was not opened: {state.interruption.reason}"
+    return f"the window {window} was never reached: {steps_seen(log.steps_seen)}"
 
 
-def why_no_report(profile: Profile, window: Window, fault: str | None, nsys_said: str) -> str:
-    if fault:
-        return fault
-    if any(kind == "qdstrm" for kind, _, _ in window.files):
+def why_no_report(profile: Profile, window: TrackedWindow, has_raw_stream: bool, nsys_said: str) -> str:
+    if has_raw_stream:
         return (
             "nsys's importer is missing or failed (it needs libdw.so.1), so the raw .qdstrm is kept; "
             f"convert it with the same version's QdstrmImporter (nsys: {nsys_said})"
         )
-    if profile.steps == "api" and not (window.open_in or window.closing_since):
+    if profile.steps == "api" and not (window.recorders or window.closing_since):
         return _NEVER_STARTED
     return f"nsys wrote no report ({nsys_said or 'and gave no reason'})"
+
+
+def with_ending(window: TrackedWindow, result: WindowStatus, ending: str | None) -> WindowStatus:
+    """A window that the program's exit cut is often saved before the exit code is known."""
+    if not (ending and window.cut_by_exit and window.cut and result.reason):
+        return result
+    return replace(result, reason=result.reason.replace(window.cut, ending, 1))
 
 
 def steps_seen(count: int) -> str:
@@ -66,15 +73,14 @@ def judge(windows: list[WindowStatus]) -> tuple[Status, str | None]:
     return "partial" if has_data else flawed[0].status, flawed[0].reason
 
 
-def judge_rank(rank: RankStatus, recording: bool) -> tuple[Status, str | None]:
-    judged = [window for window in rank.windows if window.status != "pending"]
+def judge_rank(rank: RankStatus, windows: list[WindowStatus], recording: bool) -> tuple[Status, str | None]:
+    judged = [window for window in windows if window.status != "pending"]
     if not judged:
         where = "is being recorded or saved" if recording else "has not been reached yet"
         return "pending", f"its first window {where}: {steps_seen(rank.steps_seen)}"
     status, reason = judge(judged)
     if reason and rank.ending and rank.ending not in reason:
-        vague = _VAGUE_ENDING in reason
-        reason = reason.replace(_VAGUE_ENDING, rank.ending, 1) if vague else f"{reason}; {rank.ending}"
+        reason = f"{reason}; {rank.ending}"
     return status, reason
 
 
