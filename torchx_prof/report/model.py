@@ -15,7 +15,7 @@ from torchx_prof.analysis.job.stragglers import find_stragglers, waits_per_step
 from torchx_prof.analysis.job.tables import JobAverage, job_averages, rank_entries
 from torchx_prof.errors import BadInput
 from torchx_prof.report import wording
-from torchx_prof.summary.model import StepCost
+from torchx_prof.summary.model import StepCost, WindowSummary
 
 BREAKDOWN = {
     "compute_ns": "compute",
@@ -31,6 +31,8 @@ class Loaded:
 
     name: str
     ranks: list[Rank]
+    # The files that hold each window's events. A summary holds none.
+    sources: dict[WindowSummary, list[Path]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     tensor_files: list[Path] = field(default_factory=list)
     attempt: int | None = None

@@ -94,7 +94,9 @@ class Metrics(Struct):
     series: dict[str, list[float | None]]  # means of equal slices of that time
 
 
-class WindowSummary(Struct, kw_only=True):
+class WindowSummary(Struct, kw_only=True, eq=False):
+    """Can be a dictionary's key. Two ranks' windows are different ones even if all their figures agree."""
+
     source: str
     pid: int
     rank: int | None  # as the trace states it

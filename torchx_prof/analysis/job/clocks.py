@@ -6,36 +6,35 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torchx_prof.analysis.job.model import WindowKey
 from torchx_prof.analysis.steps import median
+from torchx_prof.summary.model import WindowSummary
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.matching import Match
     from torchx_prof.analysis.job.model import JobSummary
 
-_Evidence = tuple[WindowKey, WindowKey, list[int]]
-_Links = dict[WindowKey, dict[WindowKey, int]]
+_Evidence = tuple[WindowSummary, WindowSummary, list[int]]
+_Links = dict[WindowSummary, dict[WindowSummary, int]]
 
 
 class Clocks:
     """Each window has a correction of its own, because clocks drift over a long job."""
 
     def __init__(self, job: JobSummary, matches: list[Match]) -> None:
-        self._origins: dict[WindowKey, int] = {}
+        self._origins: dict[WindowSummary, int] = {}
         links = _links(_collective_ends(matches))
         self.basis = "collectives" if links else "host clocks"
         if not links and (links := _links(_step_ends(job))):
             self.basis = "step ends"
-        for rank in job.ranks:
-            for index, window in enumerate(rank.windows):
-                if (key := (rank.rank or 0, index)) not in self._origins:
-                    self._spread(key, window.origin_ns, links)
+        for window in (window for rank in job.ranks for window in rank.windows):
+            if window not in self._origins:
+                self._spread(window, window.origin_ns, links)
 
-    def origin_ns(self, window: WindowKey) -> int:
+    def origin_ns(self, window: WindowSummary) -> int:
         """The window's time 0, as Unix time on the clock of the lowest rank that it is linked to."""
         return self._origins[window]
 
-    def _spread(self, root: WindowKey, origin: int, links: _Links) -> None:
+    def _spread(self, root: WindowSummary, origin: int, links: _Links) -> None:
         self._origins[root] = origin
         queue = deque([root])
         while queue:
@@ -47,7 +46,7 @@ class Clocks:
 
 
 def _links(evidence: Iterator[_Evidence]) -> _Links:
-    differences: dict[tuple[WindowKey, WindowKey], list[int]] = defaultdict(list)
+    differences: dict[tuple[WindowSummary, WindowSummary], list[int]] = defaultdict(list)
     for first, other, leads in evidence:
         differences[first, other] += leads
     links: _Links = defaultdict(dict)
@@ -70,6 +69,6 @@ def _step_ends(job: JobSummary) -> Iterator[_Evidence]:
     if not job.marked or (len(hosts) == 1 and None not in hosts):
         return
     for steps in job.ranks_of_step.values():
-        ends = [(s.window_key, s.window.steps[s.position].start_ns + s.duration_ns) for s in steps.values()]
+        ends = [(s.window, s.window.steps[s.position].start_ns + s.duration_ns) for s in steps.values()]
         for window, end in ends[1:]:
             yield ends[0][0], window, [ends[0][1] - end]

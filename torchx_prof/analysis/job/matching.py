@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import JobSummary, StepKey, WindowKey
-    from torchx_prof.summary.model import Collectives
+    from torchx_prof.analysis.job.model import JobSummary, StepKey
+    from torchx_prof.summary.model import Collectives, WindowSummary
     from torchx_prof.traces.model import Column
 
 
@@ -20,27 +20,29 @@ class Match:
 
     step: StepKey
     ranks: list[int]
-    windows: list[WindowKey]
+    windows: list[WindowSummary]
     start: Column  # on each rank's own clock
     duration: Column
 
 
 def match_collectives(job: JobSummary) -> list[Match]:
     """Where a trace names no group, ranks that make as many calls of an operation in a step form one."""
-    found: dict[tuple[StepKey, str, str, int], list[tuple[WindowKey, Collectives]]] = defaultdict(list)
-    for steps in job.steps.values():
-        keys = {(step.window_key, step.position): key for key, step in steps.items()}
-        for window_key, window in {step.window_key: step.window for step in steps.values()}.items():
+    found: dict[tuple[StepKey, str, str, int], list[tuple[int, WindowSummary, Collectives]]] = defaultdict(
+        list
+    )
+    for rank, steps in job.steps.items():
+        keys = {(step.window, step.position): key for key, step in steps.items()}
+        for window in dict.fromkeys(step.window for step in steps.values()):
             for calls in window.collectives:
-                key = keys[window_key, calls.step_index]
-                found[key, calls.group, calls.operation, len(calls.start_ns)].append((window_key, calls))
+                key = keys[window, calls.step_index]
+                found[key, calls.group, calls.operation, len(calls.start_ns)].append((rank, window, calls))
     return [
         Match(
             step,
-            [rank for (rank, _), _ in members],
-            [window_key for window_key, _ in members],
-            np.array([calls.start_ns for _, calls in members], np.int64),
-            np.array([calls.duration_ns for _, calls in members], np.int64),
+            [rank for rank, _, _ in members],
+            [window for _, window, _ in members],
+            np.array([calls.start_ns for _, _, calls in members], np.int64),
+            np.array([calls.duration_ns for _, _, calls in members], np.int64),
         )
         for (step, *_), members in found.items()
         if len(members) > 1

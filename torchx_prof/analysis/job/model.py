@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from torchx_prof.analysis.steps import distorted_edges, median
@@ -14,8 +13,6 @@ from torchx_prof.summary.model import Metrics, StepCost, WindowSummary
 
 # A step's number, and how often the rank has used that number before.
 StepKey = tuple[int | None, int]
-# A rank, and the position among its windows.
-WindowKey = tuple[int, int]
 
 
 @dataclass
@@ -26,8 +23,6 @@ class Rank:
     reason: str | None = None
     exit_code: int | None = None
     windows: list[WindowSummary] = field(default_factory=list)
-    # For each window, the files that hold its events. A summary holds none.
-    trace_files: list[list[Path]] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     metrics: list[Metrics] = field(default_factory=list)
     metrics_reason: str | None = None
@@ -37,7 +32,6 @@ class Rank:
 class RankStep(NamedTuple):
     window: WindowSummary
     position: int  # in the window's steps
-    window_key: WindowKey
 
     @property
     def duration_ns(self) -> int:
@@ -52,12 +46,12 @@ def median_cost(costs: Collection[StepCost]) -> StepCost:
     return StepCost(*(median(getattr(cost, name) for cost in costs) for name in StepCost.__struct_fields__))
 
 
-def _keyed_steps(rank: int, windows: list[WindowSummary]) -> dict[StepKey, RankStep]:
+def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
     uses: Counter[int | None] = Counter()
     steps = {}
-    for index, window in enumerate(windows):
+    for window in rank.windows:
         for position, step in enumerate(window.steps):
-            steps[step.step, uses[step.step]] = RankStep(window, position, (rank, index))
+            steps[step.step, uses[step.step]] = RankStep(window, position)
             uses[step.step] += 1
     return steps
 
@@ -66,9 +60,7 @@ class JobSummary:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
         self.steps = {
-            rank.rank: _keyed_steps(rank.rank, rank.windows)
-            for rank in ranks
-            if rank.rank is not None and rank.windows
+            rank.rank: _keyed_steps(rank) for rank in ranks if rank.rank is not None and rank.windows
         }
         self.marked = any(number is not None for steps in self.steps.values() for number, _ in steps)
         self.has_gpu = any(d.device is not None for rank in ranks for w in rank.windows for d in w.devices)
@@ -79,7 +71,7 @@ class JobSummary:
         found = set()
         for steps in self.steps.values():
             edges: set[int] = set()
-            for key, (window, position, _) in steps.items():
+            for key, (window, position) in steps.items():
                 if position == 0:
                     edges = distorted_edges([step.duration_ns for step in window.steps])
                 if position in edges:

@@ -144,7 +144,7 @@ def _explain(straggler: Straggler, job: JobSummary, peers: list[int]) -> None:
         return
     if (longer := excess(lambda step: step.cost.input_ns)) >= enough:
         straggler.cause, straggler.place_ns_per_step = "input", longer
-    windows = {step.window_key: step.window for step in job.steady[straggler.rank].values()}.values()
+    windows = {step.window for step in job.steady[straggler.rank].values()}
     candidates = []
     for kind in ("range", "before_range"):
         for name in {name for window in windows for name in getattr(window, f"{kind}_ns")}:

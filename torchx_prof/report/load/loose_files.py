@@ -42,7 +42,9 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
                         f"{reading.path.name} also claims rank {number}, so it got a free number."
                     )
             else:
-                members.append((reading, _add(ranks.setdefault(number, Rank(number)), reading, window)))
+                members.append(
+                    (reading, _add(ranks.setdefault(number, Rank(number)), reading, window, loaded))
+                )
     free = (number for number in itertools.count() if number not in ranks)
     strays = []
     by_process: dict[tuple[str | None, int], Rank] = {}
@@ -58,9 +60,9 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
         else:
             number = next(free)
             rank = ranks[number] = by_process[window.host, window.pid] = Rank(number)
-        members.append((reading, _add(rank, reading, window)))
+        members.append((reading, _add(rank, reading, window, loaded)))
     for reading, rank in members:
-        _sort_windows(rank)
+        rank.windows.sort(key=lambda window: _extent(window)[0])
         if reading.status != "complete":
             add_problem(rank, reading)
     loaded.ranks = [*(ranks[number] for number in sorted(ranks)), *strays]
@@ -72,17 +74,13 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     return loaded
 
 
-def _add(rank: Rank, reading: Reading, window: WindowSummary | None) -> Rank:
+def _add(rank: Rank, reading: Reading, window: WindowSummary | None, loaded: Loaded) -> Rank:
     if window is None:
         rank.files.append(str(reading.path))
     else:
-        add_window(rank, window, str(reading.path), [] if reading.is_summary else [reading.path])
+        add_window(rank, window, str(reading.path))
+        loaded.sources[window] = [] if reading.is_summary else [reading.path]
     return rank
-
-
-def _sort_windows(rank: Rank) -> None:
-    pairs = sorted(zip(rank.windows, rank.trace_files, strict=True), key=lambda pair: _extent(pair[0])[0])
-    rank.windows, rank.trace_files = [window for window, _ in pairs], [files for _, files in pairs]
 
 
 def _traces_in(folder: Path) -> list[Path]:

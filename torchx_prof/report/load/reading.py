@@ -60,14 +60,13 @@ def _size(path: Path) -> int:
         return 0
 
 
-def add_window(rank: Rank, window: WindowSummary, name: str, trace_files: list[Path]) -> None:
+def add_window(rank: Rank, window: WindowSummary, name: str) -> None:
     rank.host = rank.host or window.host
     rank.metrics += window.metrics
     if name not in rank.files:
         rank.files.append(name)
     if window.event_count:
         rank.windows.append(window)
-        rank.trace_files.append(trace_files)
 
 
 def add_problem(rank: Rank, reading: Reading) -> None:

@@ -50,7 +50,7 @@ def load_run(run: RunDir, attempt: int | None, reader: Reader) -> Loaded:
     parts_of: dict[int, list[_Part]] = defaultdict(list)
     for part in parts:
         parts_of[part.task].append(part)
-    tasks = [_ranks_of_task(run, status, parts_of[status.rank]) for status in statuses]
+    tasks = [_ranks_of_task(run, status, parts_of[status.rank], loaded) for status in statuses]
     _number_launched_ranks(tasks, statuses)
     loaded.ranks = sorted((rank for ranks in tasks for rank in ranks), key=lambda rank: rank.rank or 0)
     loaded.tensor_files = [run.path / path for part in parts for path in part.status.paths("tensors")]
@@ -93,7 +93,7 @@ def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
             part.readings = part.readings or readings
 
 
-def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part]) -> list[Rank]:
+def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: Loaded) -> list[Rank]:
     """One rank, or one per process where the task was a launcher."""
     reason = status.reason or (None if status.status == "complete" else f"the rank is {status.state}")
 
@@ -118,7 +118,8 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part]) -> list[
                     if reading.path.is_relative_to(run.path)
                     else str(reading.path)
                 )
-                add_window(by_process[window.pid if is_launcher else 0], window, name, paths)
+                add_window(by_process[window.pid if is_launcher else 0], window, name)
+                loaded.sources[window] = paths
     ranks = list(by_process.values()) or [new_rank()]
     for part in parts:
         # The status already says what was wrong when the window was saved. This is for damage since then.

@@ -128,8 +128,7 @@ def _timeline(report: ReportModel) -> dict[str, Any] | None:
         return None
     chosen = max(sketched.values(), key=len)
     starts = {
-        r: report.clocks.origin_ns(s.window_key) + s.window.steps[s.position].start_ns
-        for r, s in chosen.items()
+        r: report.clocks.origin_ns(s.window) + s.window.steps[s.position].start_ns for r, s in chosen.items()
     }
     first, basis = next(iter(chosen.values())), report.clocks.basis
     if max(starts.values()) - min(starts.values()) > 2 * median(step.duration_ns for step in chosen.values()):

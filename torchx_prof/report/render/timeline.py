@@ -24,7 +24,7 @@ from torchx_prof.report.render.output import writing
 from torchx_prof.traces.model import NONE, PROCESS_LANE, Events, GpuKind, Trace, Unreadable
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import Rank, WindowKey
+    from torchx_prof.analysis.job.model import Rank
     from torchx_prof.report.load.reading import Progress
     from torchx_prof.report.model import ReportModel
     from torchx_prof.summary.model import WindowSummary
@@ -51,18 +51,10 @@ class _Part:
 
     rank: Rank
     number: int
-    index: int  # among the rank's windows
+    window: WindowSummary
     positions: list[int]
     filtered: bool
     shift: int = 0  # from the window's clock to the file's
-
-    @property
-    def key(self) -> WindowKey:
-        return self.number, self.index
-
-    @property
-    def window(self) -> WindowSummary:
-        return self.rank.windows[self.index]
 
     @property
     def first_ns(self) -> int:
@@ -92,14 +84,14 @@ def write_timeline(
     progress: Progress | None,
 ) -> Written:
     parts = _choose(report, ranks, steps)
-    zero = min(report.clocks.origin_ns(part.key) + part.first_ns for part in parts)
+    zero = min(report.clocks.origin_ns(part.window) + part.first_ns for part in parts)
     of_file: dict[Path, list[_Part]] = defaultdict(list)
     for part in parts:
-        part.shift = report.clocks.origin_ns(part.key) - zero
-        for file in part.rank.trace_files[part.index]:
+        part.shift = report.clocks.origin_ns(part.window) - zero
+        for file in report.loaded.sources[part.window]:
             of_file[file].append(part)
     inputs: list[str | Path] = [*of_file, *(file for rank in report.ranks for file in rank.files)]
-    undrawn, why = {part.key: part for part in parts}, "they have no trace files"
+    undrawn, why = {part.window: part for part in parts}, "they have no trace files"
     with (
         writing(path, inputs) as draft,
         gzip.open(draft, "wt", 1) if path.suffix == ".gz" else draft.open("w") as out,
@@ -119,8 +111,8 @@ def write_timeline(
                 why = f"{file.name}: {getattr(error, 'strerror', None) or error}"
                 continue
             for trace, part in itertools.product(traces, users):
-                if trace.pid == part.window.pid and part.key in undrawn:
-                    del undrawn[part.key]
+                if trace.pid == part.window.pid and part.window in undrawn:
+                    del undrawn[part.window]
                     _write_trace(chrome, part, trace, next(flows))
         for part in undrawn.values():
             _write_collectives(chrome, part)
@@ -137,19 +129,18 @@ def _choose(report: ReportModel, ranks: Selection, steps: Selection) -> list[_Pa
 
     if not report.job.steps:
         raise RunFailed(f"no rank has any events. {' '.join(report.problems()[:1])}")
-    wanted = [rank for rank in report.job.ranks if chosen(rank.rank, ranks)]
-    windows = [(rank, index, window) for rank in wanted for index, window in enumerate(rank.windows)]
+    windows = [(rank, w) for rank in report.job.ranks if chosen(rank.rank, ranks) for w in rank.windows]
     if not windows:
         raise BadInput(
             f"--ranks names no rank with events. Choose among {number_list('rank', report.job.steps)}."
         )
     parts = [
-        _Part(rank, rank.rank or 0, index, positions, steps is not None)
-        for rank, index, window in windows
+        _Part(rank, rank.rank or 0, window, positions, steps is not None)
+        for rank, window in windows
         if (positions := [n for n, step in enumerate(window.steps) if chosen(step.step, steps)])
     ]
     if not parts:
-        numbers = [step.step for *_, window in windows for step in window.steps if step.step is not None]
+        numbers = [step.step for _, window in windows for step in window.steps if step.step is not None]
         fix = (
             f"Choose among {number_list('step', numbers)}"
             if numbers
