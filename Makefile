@@ -4,13 +4,20 @@ DEBS := slurmctld slurmd slurm-client munge iproute2 procps slurmdbd mariadb-ser
 	chromium gcc libc6-dev
 REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo test test-gpu wheels lint tools
+.PHONY: demo test test-fast test-gpu wheels lint tools nsys bytecode
 
 demo: .venv/demo.stamp
 	@scripts/demo.sh
 
-test: lint tools
-	$(BIN)/pytest --numprocesses=3 $(PYTEST_ARGS)
+test: lint tools bytecode
+	$(BIN)/pytest --numprocesses=4 --maxschedchunk=1 $(PYTEST_ARGS)
+
+test-fast: lint nsys bytecode
+	$(BIN)/pytest --numprocesses=2 -m 'not slow' $(PYTEST_ARGS)
+
+# Every job starts a dozen Pythons, and where PYTHONDONTWRITEBYTECODE is set each would compile the package.
+bytecode: .venv/dev.stamp
+	$(BIN)/python -m compileall -q torchx_prof
 
 # With the Python that PYTHON names, and its own torch. WHEELS is a folder that `make wheels` has filled.
 test-gpu:
@@ -26,8 +33,10 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 # What cannot be had makes its tests skip, each with the command that would get it.
-tools:
+tools: nsys
 	-scripts/get-debs.sh $(DEBS)
+
+nsys:
 	-scripts/get-nsys.sh 2026.1
 	-scripts/get-nsys.sh 2024.1
 
@@ -38,7 +47,8 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable '.[demo]'
 	@touch $@
 
-.venv/dev.stamp: setup.cfg $(REQUIREMENTS) | $(BIN)/pip
+.venv/dev.stamp: setup.cfg tests/support/spare_gc.pth $(REQUIREMENTS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet torch==2.13.0 $(addprefix --requirement ,$(REQUIREMENTS))
+	cp tests/support/spare_gc.pth .venv/lib/python*/site-packages/
 	@touch $@ .venv/demo.stamp

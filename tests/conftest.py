@@ -10,6 +10,19 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# For the processes that the tests start; see support/spare_gc.pth.
+os.environ["TESTS_SPARE_GC"] = "1"
+# The fixtures that bring whole jobs, a fresh torch process, or a browser.
+SLOW_FIXTURES = {"as_a_user", "start", "browser"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+    # The quick ones come last, so that all workers finish together.
+    items.sort(key=lambda item: [item.get_closest_marker(name) is None for name in ("longest", "slow")])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,6 +16,12 @@ def pause(i):
 """
 
 
+@pytest.fixture(autouse=True)
+def pythons_own_shutdown(monkeypatch):
+    """Its last garbage collections are part of what these tests are about."""
+    monkeypatch.delenv("TESTS_SPARE_GC")
+
+
 def start_paused(start, setup="", **options):
     rank = start(program(PAUSE, setup, "train(8, pause)"), steps="2:7", **options)
     rank.wait_until((rank.folder / "paused").exists)

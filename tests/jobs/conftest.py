@@ -9,6 +9,8 @@ import pytest
 from tests.needs import ROOT, unavailable
 from tests.support.cluster import running_cluster
 from tests.support.runs import BIN, run
+from torchx_prof.host.runtime import python_command
+from torchx_prof.launch import requests
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,22 @@ def cluster(cluster_with_accounting, monkeypatch, as_a_user):
 @pytest.fixture
 def bare_cluster(cluster_without_accounting, monkeypatch, as_a_user):
     yield from _using(cluster_without_accounting, monkeypatch)
+
+
+@pytest.fixture
+def shorten(monkeypatch):
+    """Sets a timer in the supervisors of the Slurm jobs that follow. tests/node checks its real length."""
+
+    def set_timer(module, name, value):
+        *python, boot, home = python_command()
+        setting = f"import sys; sys.path.insert(0, sys.argv[1]); import torchx_prof.{module} as m; "
+        setting += f"assert m.{name} > {value}; m.{name} = {value}; "
+        patched = [*python, setting + boot, home]
+        monkeypatch.setattr(
+            requests, "python_command", lambda *words: python_command(*words) if words else patched
+        )
+
+    return set_timer
 
 
 @pytest.fixture(params=["slurm", "local_cwd"])

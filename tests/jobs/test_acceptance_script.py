@@ -16,6 +16,7 @@ def test_without_a_gpu_it_skips_with_the_reason(monkeypatch):
     assert re.fullmatch(r"test-gpu is skipped: torch \S+ finds no GPU\n", run(*MAKE).stdout)
 
 
+@pytest.mark.longest
 def test_every_check_passes_with_cuda_off(gpus, tmp_path, monkeypatch):
     if run("test", "-e", "/dev/nvidiactl", code=None).returncode == 0:
         pytest.skip("this machine has a GPU, so run make test-gpu itself")

@@ -7,6 +7,7 @@ from tests.needs import ROOT
 from tests.support.runs import (
     LIGHT,
     TRAIN,
+    batch_job,
     captured,
     on_each,
     reported_steps,
@@ -24,7 +25,7 @@ def only_run():
 
 @pytest.mark.parametrize("script", ["srun.sbatch", "torchrun.sbatch"])
 def test_the_example_batch_scripts(cluster, gpus, script):
-    run("sbatch", "--wait", ROOT / "slurm" / script, TRAIN)
+    batch_job(ROOT / "slurm" / script, TRAIN)
     status = succeeded(only_run())
     assert captured(only_run()) == on_each(4, range(10, 15))
     assert sorted(rank.host for rank in status.ranks if rank.metrics_source == "nsys") == ["n1", "n2"]
@@ -65,14 +66,14 @@ def test_alone_it_leaves_output_exit_code_and_rank_variables_to_the_program(tmp_
 
 
 def test_alone_in_a_batch_script_it_is_one_rank(cluster):
-    run("sbatch", "--wait", "--ntasks=4", f"--wrap=torchx-prof exec --steps=1:3 -- {' '.join(LIGHT)}")
+    batch_job("--ntasks=4", f"--wrap=torchx-prof exec --steps=1:3 -- {' '.join(LIGHT)}")
     assert len(succeeded(only_run()).ranks) == 1
     assert captured(only_run()) == {0: [1, 2]}
 
 
 def test_two_sruns_of_one_job_lose_nothing(cluster):
     srun = f"srun torchx-prof exec --out=run --steps=%s -- {' '.join(LIGHT)}"
-    run("sbatch", "--wait", "--nodes=2", f"--wrap={srun % '1:2'}; {srun % '4:5'}")
+    batch_job("--nodes=2", f"--wrap={srun % '1:2'}; {srun % '4:5'}")
     assert [captured("run", attempt) for attempt in (0, 1)] == [on_each(2, [1]), on_each(2, [4])]
 
 
@@ -81,7 +82,7 @@ def test_runs_of_three_sizes_with_one_out_get_a_folder_each(cluster):
         f"srun -n{size} torchx-prof exec --out=run --steps={size}:5 -- {' '.join(LIGHT)}"
         for size in (1, 2, 3)
     )
-    job = run("sbatch", "--wait", "--parsable", "--ntasks=3", f"--wrap={'; '.join(lines)}").stdout.strip()
+    job = batch_job("--ntasks=3", f"--wrap={'; '.join(lines)}")
     for size, name in enumerate(["run", f"run-{job}", f"run-{job}-2"], 1):
         assert reported_steps(name) == captured(name) == on_each(size, range(size, 5))
         assert [path.name for path in Path(name).glob("attempt-*")] == ["attempt-0"]
@@ -96,5 +97,5 @@ def test_two_sruns_side_by_side_do_not_share_an_attempt(cluster):
     script = f"""srun --overlap sh late.sh {rank % "1:2"} &
         until [ -e run/attempt-0/status/rank0.json ]; do sleep 0.1; done
         srun --overlap {rank % "4:5"}; touch second.done; wait"""
-    run("sbatch", "--wait", "--nodes=2", f"--wrap={script}")
+    batch_job("--nodes=2", f"--wrap={script}")
     assert [captured("run", attempt) for attempt in (0, 1)] == [on_each(2, [1]), on_each(2, [4])]

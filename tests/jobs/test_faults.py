@@ -125,6 +125,7 @@ def test_preemption(cluster):
     assert_kept(job, [0, 1], "preempted")
 
 
+@pytest.mark.longest
 def test_time_limit_saves_on_the_warning(cluster):
     job = start("deadlock", cfg={"time": "20"})
     cluster.inside("scontrol", "update", f"JobId={job.id}", "TimeLimit=1")
@@ -132,7 +133,8 @@ def test_time_limit_saves_on_the_warning(cluster):
     assert_kept(job, [0, 1], "time limit")
 
 
-def test_the_time_warning_saves_the_window_and_lets_the_program_go_on(cluster):
+def test_the_time_warning_saves_the_window_and_lets_the_program_go_on(cluster, shorten):
+    shorten("node.shutdown", "TIME_WARNING_S", 4)
     job = start("pause")
     cluster.inside("scancel", "--signal=URG", job.id)
     eventually(lambda: all(rank.settled for rank in job.status().ranks))

@@ -81,6 +81,7 @@ def test_installed_outside_the_checkout(repository, without_our_venv, tmp_path, 
     assert text.splitlines()[0].partition("`")[0] in Path("again.html").read_text()
 
 
+@pytest.mark.longest
 def test_torchx_nightly(repository, without_our_venv, tmp_path):
     python = venv(tmp_path / "venv") / "python"
     pip(python, "install", NIGHTLY, "submitit", "nvidia-ml-py", "msgspec", "rich")

@@ -13,6 +13,7 @@ from tests.support.runs import (
     LIGHT,
     TRAIN,
     WAIT_S,
+    batch_job,
     captured,
     on_each,
     run,
@@ -207,8 +208,8 @@ def test_a_dry_run_writes_nothing_and_its_script_runs_by_hand(cluster):
     )
     assert [path.name for path in Path().iterdir()] == ["tmp"]
     script = printed.stdout[printed.stdout.index("#!/bin/bash") :]
-    run("sbatch", "--wait", input=script)
-    second = run("sbatch", "--wait", "--parsable", input=script).stdout.strip()
+    batch_job(input=script)
+    second = batch_job(input=script)
     # The second found the folder taken, and went beside it.
     assert captured("run") == captured(f"run-{second}") == on_each(2, [1, 2])
 

@@ -24,6 +24,7 @@ def blocks(page):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page)]
 
 
+@pytest.mark.longest
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_of_a_page(cluster, page):
     shutil.copy(TRAIN, "train.py")

@@ -82,7 +82,8 @@ def test_the_daemon_answers_only_after_the_window(cluster):
     assert rank.reason == "nsys had not started window 0 after 10 s, so training went on"
 
 
-def test_the_daemon_never_answers(cluster):
+def test_the_daemon_never_answers(cluster, shorten):
+    shorten("host.stalls", "_LOOKS", 4)
     job = held(1)
     signal_all(cluster, "STOP", DAEMON)
     Path("go").touch()

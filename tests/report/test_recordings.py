@@ -56,6 +56,7 @@ def test_operators_equal_pytorchs_key_averages(rank):
             assert row.self_ns / 1000 == pytest.approx(theirs[name]["self_cpu_us"], rel=0.01), name
 
 
+@pytest.mark.slow
 def test_operators_equal_those_of_the_installed_pytorch(tmp_path):
     torch = pytest.importorskip("torch")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())

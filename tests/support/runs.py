@@ -118,3 +118,10 @@ def ending_in_slurm(job_id):
     eventually(lambda: job_id not in run("squeue", "--noheader", "--format=%A").stdout.split())
     shown = run("scontrol", "show", "job", job_id).stdout
     return " ".join(re.findall(r"\b(?:JobState|ExitCode)=(\S+)", shown))
+
+
+def batch_job(*words, **options):
+    """Runs it to a good end, and returns its id. `sbatch --wait` would look only every 32 s."""
+    job_id = run("sbatch", "--parsable", *words, **options).stdout.strip()
+    assert ending_in_slurm(job_id) == "COMPLETED 0:0"
+    return job_id
