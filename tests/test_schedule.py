@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchx_prof.schedule import NEVER, Schedule, State, Window
+from torchx_prof.schedule import NEVER, Schedule, Window, WindowState
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,6 @@ def test_a_schedule_takes_exactly_the_free_steps_and_no_id_changes(wishes):
 
 def test_an_open_window_cannot_be_dropped_without_closing():
     window = Window(4, range(2))
-    window.move_to(State.OPEN)
+    window.move_to(WindowState.OPEN)
     with pytest.raises(RuntimeError, match="window 4 cannot go from open to lost"):
-        window.move_to(State.LOST)
+        window.move_to(WindowState.LOST)

@@ -14,7 +14,7 @@ from torchx_prof.notation import STEP_SPAN, parse_windows, spell_span
 NEVER = sys.maxsize
 
 
-class State(enum.Enum):
+class WindowState(enum.Enum):
     PLANNED = "planned"
     OPENING = "opening"  # the profiler is starting, a step ahead
     OPEN = "open"
@@ -26,13 +26,13 @@ class State(enum.Enum):
 
 # Under a launcher several processes record one window, so a late one can open it again.
 _NEXT = {
-    State.PLANNED: {State.OPENING, State.OPEN, State.CLOSING, State.LOST},
-    State.OPENING: {State.OPEN, State.CLOSING, State.LOST},
-    State.OPEN: {State.CLOSING},
-    State.CLOSING: {State.SAVING},
-    State.SAVING: {State.SAVED, State.LOST, State.OPEN, State.CLOSING},
-    State.SAVED: {State.OPEN, State.CLOSING},
-    State.LOST: {State.OPEN, State.CLOSING},
+    WindowState.PLANNED: {WindowState.OPENING, WindowState.OPEN, WindowState.CLOSING, WindowState.LOST},
+    WindowState.OPENING: {WindowState.OPEN, WindowState.CLOSING, WindowState.LOST},
+    WindowState.OPEN: {WindowState.CLOSING},
+    WindowState.CLOSING: {WindowState.SAVING},
+    WindowState.SAVING: {WindowState.SAVED, WindowState.LOST, WindowState.OPEN, WindowState.CLOSING},
+    WindowState.SAVED: {WindowState.OPEN, WindowState.CLOSING},
+    WindowState.LOST: {WindowState.OPEN, WindowState.CLOSING},
 }
 
 
@@ -41,13 +41,13 @@ class Window:
         """`id` never changes. It is the N of `window-N` in the run folder."""
         self.id = id
         self.steps = steps
-        self._state = State.PLANNED
+        self._state = WindowState.PLANNED
 
     @property
-    def state(self) -> State:
+    def state(self) -> WindowState:
         return self._state
 
-    def move_to(self, state: State) -> None:
+    def move_to(self, state: WindowState) -> None:
         if state is not self._state and state not in _NEXT[self._state]:
             raise RuntimeError(f"window {self.id} cannot go from {self._state.value} to {state.value}")
         self._state = state
@@ -83,10 +83,10 @@ class Schedule(Generic[_Window]):
         self._in_order.insert(position, window)
         return window
 
-    def first(self, *states: State) -> _Window | None:
+    def first(self, *states: WindowState) -> _Window | None:
         return next((window for window in self._in_order if window.state in states), None)
 
-    def in_state(self, *states: State) -> list[_Window]:
+    def in_state(self, *states: WindowState) -> list[_Window]:
         return [window for window in self._in_order if window.state in states]
 
     def __getitem__(self, id: int) -> _Window:

@@ -17,7 +17,7 @@ from torchx_prof import protocol
 from torchx_prof.agent.backends.call_thread import CallThread
 from torchx_prof.agent.backends.peers import Peers
 from torchx_prof.node.capture.agent_link import AgentLink
-from torchx_prof.schedule import Schedule, State, Window
+from torchx_prof.schedule import Schedule, Window, WindowState
 
 
 class Process:
@@ -55,8 +55,13 @@ def test_a_window_goes_through_its_states_and_holds_signals_until_the_profiler_i
         process.profiler.closing = step < 4
         process.train(1)
     assert seen == [
-        *((State.PLANNED, False), (State.OPENING, False), (State.OPEN, True), (State.OPEN, True)),
-        *((State.CLOSING, True), (State.SAVING, False)),
+        *(
+            (WindowState.PLANNED, False),
+            (WindowState.OPENING, False),
+            (WindowState.OPEN, True),
+            (WindowState.OPEN, True),
+        ),
+        *((WindowState.CLOSING, True), (WindowState.SAVING, False)),
     ]
     assert process.profiler.traces == {0: [2, 3]}
 
@@ -82,7 +87,7 @@ def test_a_window_that_is_heard_of_too_late_is_lost_with_that_reason(new_process
     process.train(3, step_s=1)
     process.link.send(protocol.AddWindow(1, 2, 9))
     process.train(9, step_s=1)
-    assert process.states == [State.LOST, State.PLANNED]
+    assert process.states == [WindowState.LOST, WindowState.PLANNED]
     assert [event.cut for event in process.sent(protocol.Closed)] == [
         "the agent heard of the window only at step 4"
     ]
@@ -199,8 +204,10 @@ class AgentMachine(RuleBasedStateMachine):
     @invariant()
     def signals_are_guarded_exactly_while_a_window_is_at_risk(self):
         states = self.process.states
-        assert states.count(State.OPEN) == self.process.profiler.is_open
-        assert self.process.agent.recorder.guard.engaged == (State.OPEN in states or State.CLOSING in states)
+        assert states.count(WindowState.OPEN) == self.process.profiler.is_open
+        assert self.process.agent.recorder.guard.engaged == (
+            WindowState.OPEN in states or WindowState.CLOSING in states
+        )
 
     @invariant()
     def no_window_opens_after_a_stop(self):
@@ -220,7 +227,7 @@ class AgentMachine(RuleBasedStateMachine):
         process = self.process
         process.profiler.closing = False
         process.agent.process_ends(None, None)
-        assert set(process.states) <= {State.SAVING, State.LOST}
+        assert set(process.states) <= {WindowState.SAVING, WindowState.LOST}
         closed = [event.window for event in process.sent(protocol.Closed)]
         assert len(closed) == len(set(closed))
         assert {event.window for event in process.sent(protocol.Opened)} <= set(closed)

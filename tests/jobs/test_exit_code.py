@@ -68,7 +68,7 @@ def test_a_deleted_run_folder_leaves_the_code_to_the_program(
 FAULTS = [
     "host.children:ChildProcesses.__init__",
     "node.capture.agent_link:AgentLink.__init__",
-    "node.capture.nsys_backend:NsysBackend.__init__",
+    "node.capture.nsys_backend:NsysNodeBackend.__init__",
     "node.capture.capture:Capture.poll",
     "node.capture.capture:Capture.program_ended",
     "node.capture.capture:Capture.close",

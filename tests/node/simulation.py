@@ -17,9 +17,9 @@ from tests.support.clock import FakeClock
 from torchx_prof import Profile, json_lines, protocol
 from torchx_prof.host.scratch import Scratch
 from torchx_prof.node.capture.agent_link import AgentLink
-from torchx_prof.node.capture.backend import InProcessBackend
+from torchx_prof.node.capture.backend import TorchNodeBackend
 from torchx_prof.node.capture.capture import Capture
-from torchx_prof.node.capture.nsys_backend import NsysBackend
+from torchx_prof.node.capture.nsys_backend import NsysNodeBackend
 from torchx_prof.node.capture.save_queue import SaveOrder, SaveQueue
 from torchx_prof.node.capture.state import CaptureState
 from torchx_prof.node.supervisor import Supervisor
@@ -207,9 +207,11 @@ class SimulatedRank:
     def _capture(self, task, name, children, program, record, clock):
         self.link = AgentLink(self.scratch.path)
         state = CaptureState(self.profile.steps, self.link, clock)
-        backend = InProcessBackend(state, steps_are_marked=True)
+        backend = TorchNodeBackend(state, steps_are_marked=True)
         if name == "nsys":
-            backend = NsysBackend(state, self.profile, self.nsys, program, children.stalls, traces_cuda=True)
+            backend = NsysNodeBackend(
+                state, self.profile, self.nsys, program, children.stalls, traces_cuda=True
+            )
         saves = SaveQueue(children, record, self.profile.save_timeout, clock)
         self.capture = Capture(task, record, self.scratch, state, backend, saves, None)
         return self.capture

@@ -8,7 +8,7 @@ import pytest
 from tests.node.simulation import SimulatedRank
 from torchx_prof import RunFailed, protocol
 from torchx_prof.rundir import outcome
-from torchx_prof.schedule import State
+from torchx_prof.schedule import WindowState
 
 BACKENDS = pytest.mark.parametrize("backend", ["nsys", "torch"])
 CANCELLED = "the job was cancelled, preempted or requeued (SIGTERM)"
@@ -40,7 +40,14 @@ def test_a_window_goes_through_every_state(new_rank):
         act()
         rank.poll()
         seen += rank.states
-    assert seen == [State.PLANNED, State.OPENING, State.OPEN, State.CLOSING, State.SAVING, State.SAVED]
+    assert seen == [
+        WindowState.PLANNED,
+        WindowState.OPENING,
+        WindowState.OPEN,
+        WindowState.CLOSING,
+        WindowState.SAVING,
+        WindowState.SAVED,
+    ]
 
 
 @BACKENDS
@@ -134,7 +141,7 @@ def test_a_hang_up_with_no_step_after_it_saves_the_window(new_rank):
 def test_the_reason_gains_the_exit_code_after_the_window_was_saved(new_rank, backend):
     rank = new_rank(5, backend=backend)
     rank.program.agents[0].process_ends(None, None)
-    rank.seconds_until(lambda: rank.states == [State.SAVED])
+    rank.seconds_until(lambda: rank.states == [WindowState.SAVED])
     rank.program.returncode = 3
     assert rank.finish().reason == "cut short: the program exited with code 3"
 
@@ -158,7 +165,7 @@ def test_other_text_that_reads_like_an_exit_is_left_as_it_is(new_rank):
 def test_a_window_that_never_opened_is_lost_with_a_reason(new_rank, steps_done, code, reason):
     rank = new_rank(steps_done)
     rank.exit(code)
-    assert rank.finish().reason.startswith(reason) and rank.states == [State.LOST]
+    assert rank.finish().reason.startswith(reason) and rank.states == [WindowState.LOST]
 
 
 def test_nsys_that_never_finishes_is_given_up_after_save_timeout(new_rank):
@@ -182,7 +189,7 @@ def test_when_nsys_dies_the_agent_opens_no_further_window(new_rank):
     rank = new_rank(5, steps="3:8,10:12")
     rank.nsys.crash = "nsys was killed by signal 9"
     rank.train(15)
-    assert list(rank.profilers[0].traces) == [0] and rank.states == [State.LOST] * 2
+    assert list(rank.profilers[0].traces) == [0] and rank.states == [WindowState.LOST] * 2
     rank.exit()
     status = rank.finish()
     assert (status.exit_code, {window.reason for window in status.windows}) == (0, {rank.nsys.crash})
@@ -200,7 +207,7 @@ def test_a_saver_that_hangs_is_killed_and_its_files_are_kept(new_rank):
 def test_a_late_process_of_a_launcher_adds_its_trace_to_a_saved_window(new_rank):
     rank = new_rank(backend="torch", processes=2)
     rank.train(10, processes=slice(1))
-    assert rank.states == [State.SAVED]
+    assert rank.states == [WindowState.SAVED]
     rank.train(10, processes=slice(1, 2))
     rank.exit()
     assert rank.finish().windows[0].paths("trace") == ["0.1.json", "0.2.json"]
@@ -219,7 +226,7 @@ def test_after_exit_releases_the_program_only_once_its_window_is_saved(new_rank)
     rank.clock.meanwhile = rank.poll
     with pytest.raises(SystemExit):
         rank.train(1)
-    assert rank.states == [State.SAVED] and outcome.Barrier(rank.attempt, "saved", 1).passed()
+    assert rank.states == [WindowState.SAVED] and outcome.Barrier(rank.attempt, "saved", 1).passed()
     assert rank.seconds_until(lambda: rank.program.killed) == about(300)
     assert rank.finish().exit_code == 0
 
@@ -255,4 +262,4 @@ def test_a_deleted_scratch_folder_ends_the_wait_for_the_agent(new_rank):
     rank = new_rank(5)
     shutil.rmtree(rank.scratch.path)
     rank.wait(1)
-    assert rank.states == [State.LOST] and "was deleted" in rank.status.reason
+    assert rank.states == [WindowState.LOST] and "was deleted" in rank.status.reason

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.node.simulation import SimulatedRank
 from torchx_prof import RunFailed
-from torchx_prof.schedule import State
+from torchx_prof.schedule import WindowState
 
 SAVE_TIMEOUT_S = 10
 lives = precondition(lambda self: self.rank.program.returncode is None)
@@ -141,7 +141,7 @@ class RankMachine(RuleBasedStateMachine):
             status.exit_code == rank.supervisor.exit_code == (143 if self.own_code is None else self.own_code)
         )
         assert status.state == "ended" and status.settled
-        assert set(rank.states) <= {State.SAVED, State.LOST}
+        assert set(rank.states) <= {WindowState.SAVED, WindowState.LOST}
         assert [result.index for result in status.windows] == list(range(len(rank.states)))
         assert (
             (status.status == "complete") == (not status.reason) == all(not w.reason for w in status.windows)

@@ -1,4 +1,4 @@
-"""Meets the program's own calls of cudaProfilerStart and cudaProfilerStop under nsys."""
+"""Intercepts the program's own calls of cudaProfilerStart and cudaProfilerStop under nsys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Meets the torch profilers that the program builds: adopts some, and gives way to the rest."""
+"""Handles the torch profilers that the program builds: adopts some, and gives way to the rest."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class OwnProfilers:
             if getattr(profiler, "enabled", True) and not (agent and agent.recorder.busy):
                 own_profilers.add(Same(profiler))
                 if agent is not None:
-                    self._meet(agent, uses_cupti)
+                    self._on_profiler_start(agent, uses_cupti)
             return begin(profiler, *args, **kwargs)
 
         @functools.wraps(end)
@@ -77,7 +77,7 @@ class OwnProfilers:
         setattr(kind, first_method, begin_after_ours)
         kind.__exit__ = end_and_forget
 
-    def _meet(self, agent: Agent, uses_cupti: bool) -> None:
+    def _on_profiler_start(self, agent: Agent, uses_cupti: bool) -> None:
         backend = agent.recorder.backend
         if isinstance(backend, TorchBackend):
             agent.recorder.give_way("the program started a profiler of its own")

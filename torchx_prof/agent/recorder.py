@@ -15,12 +15,12 @@ from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.config import AgentConfig, launched_as
 from torchx_prof.agent.hooks import endings
 from torchx_prof.agent.hooks.signals import SignalGuard
-from torchx_prof.schedule import NEVER, Schedule, State, Window
+from torchx_prof.schedule import NEVER, Schedule, Window, WindowState
 
 if TYPE_CHECKING:
     from torchx_prof.agent.probes.layers import LayerProbes
 
-_AHEAD = (State.PLANNED, State.OPENING)
+_AHEAD = (WindowState.PLANNED, WindowState.OPENING)
 
 
 class Recorder:
@@ -62,7 +62,7 @@ class Recorder:
 
     @property
     def _open(self) -> Window | None:
-        return self.schedule.first(State.OPEN)
+        return self.schedule.first(WindowState.OPEN)
 
     @property
     def _next(self) -> Window | None:
@@ -70,7 +70,7 @@ class Recorder:
 
     @property
     def _closing(self) -> bool:
-        return self.schedule.first(State.CLOSING) is not None
+        return self.schedule.first(WindowState.CLOSING) is not None
 
     def take_added_windows(self, step: int) -> bool:
         """Whether the supervisor has added any since the last call. Step `step` is about to begin."""
@@ -81,7 +81,7 @@ class Recorder:
             for order in orders:
                 window = self.schedule.add(range(order.start, order.stop), order.window)
                 # nsys's start is under way for a window that is opening, so no other can come before it.
-                opening = self.schedule.first(State.OPENING)
+                opening = self.schedule.first(WindowState.OPENING)
                 if order.start < step or (opening and order.start < opening.steps.start):
                     self._lose(window, f"the agent heard of the window only at step {step}")
         return True
@@ -194,7 +194,7 @@ class Recorder:
             if self._channel.stop_reason() is not None:
                 self._switch_off()
             elif step < window.steps.start:
-                window.move_to(State.OPENING)
+                window.move_to(WindowState.OPENING)
                 self._channel.send(protocol.Opening(window.id))
                 backend.warm_up(window)
                 break
@@ -212,7 +212,7 @@ class Recorder:
         self.marking = backend
 
     def _open_window(self, backend: Backend, window: Window, step: int) -> None:
-        window.move_to(State.OPENING)
+        window.move_to(WindowState.OPENING)
         self._first = step
         self.guard.engage()
         if self._config.layers and "torch" not in sys.modules:
@@ -228,7 +228,7 @@ class Recorder:
             self._remove_probes()
             self._lose(window, str(error))
             return
-        window.move_to(State.OPEN)
+        window.move_to(WindowState.OPEN)
         if backend.tied_to_thread:
             endings.when_this_thread_ends(lambda: self._thread_ends(window))
         launched = launched_as(self._config)
@@ -255,7 +255,7 @@ class Recorder:
         if (window := self._open) is None or self._backend is None:
             return
         self.marking = None
-        window.move_to(State.CLOSING)
+        window.move_to(WindowState.CLOSING)
         self._channel.send(protocol.Closing(window.id))
         try:
             probes = self._remove_probes()
@@ -270,14 +270,14 @@ class Recorder:
             self._channel.send(protocol.Closed(window.id, steps, cut, gpu.in_use(), by_exit))
 
     def _lose(self, window: Window, reason: str) -> None:
-        window.move_to(State.LOST)
+        window.move_to(WindowState.LOST)
         self._channel.send(protocol.Closed(window.id, [self._step] * 2, reason, gpu.in_use()))
 
     def _release_guard(self) -> None:
         """Give the program its signals back, once its death would cost no window."""
         if self._loaded is None or not self._loaded.closing:
-            for window in self.schedule.in_state(State.CLOSING):
-                window.move_to(State.SAVING)
+            for window in self.schedule.in_state(WindowState.CLOSING):
+                window.move_to(WindowState.SAVING)
         if self._open is None and not self._closing:
             self.guard.release()
 
@@ -290,7 +290,7 @@ class Recorder:
     def _switch_off(self) -> None:
         backend, self._backend, self.marking = self._backend, None, None
         for window in self.schedule.in_state(*_AHEAD):
-            window.move_to(State.LOST)
+            window.move_to(WindowState.LOST)
         with contextlib.suppress(Exception):
             self._remove_probes()
         if backend is not None:

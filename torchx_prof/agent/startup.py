@@ -37,7 +37,7 @@ def arm(home: str) -> None:
 
 
 class Process:
-    """Outlives forks, so the wrappers in torch report here and not to an agent."""
+    """The wrappers in torch report here, and not to the agent, which a fork drops."""
 
     def __init__(self, config_text: str, home: str) -> None:
         self.agent: Agent | None = None

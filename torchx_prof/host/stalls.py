@@ -1,4 +1,4 @@
-"""Notices a process of ours that a signal has stopped. The program could come to wait for it."""
+"""Notices when a signal has stopped one of our processes, before the program comes to wait for it."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def main(payload: str, scheduler: str, *path: str) -> int:
         same |= {"GLOBALID": "RANK", "LOCALID": "LOCAL_RANK", "JOB_ID": "TORCHELASTIC_RUN_ID"}
         os.environ.update({f"SUBMITIT_LOCAL_{theirs}": os.environ[ours] for theirs, ours in same.items()})
     paths = utils.JobPaths(folder, job_id, int(os.environ["RANK"]))
-    # After a requeue, it holds the checkpoint.
+    # After a requeue this file holds the callable's checkpoint, and must stay.
     if not paths.submitted_pickle.exists():
         with replacing(paths.submitted_pickle) as draft:
             draft.symlink_to(Path(payload).name)
@@ -101,7 +101,7 @@ def _save_into_held_folder(run: RunDir) -> None:
 
 def results(run: RunDir, job_id: str, first_to_fail: int, job_status: str) -> list[Any]:
     values = {}
-    # The others may have failed only because that one did.
+    # The first rank to fail comes first, since the others' errors may only follow from its own.
     for rank in dict.fromkeys([first_to_fail, *range(run.manifest["world_size"])]):
         file = utils.JobPaths(run.calls, job_id, rank).result_pickle
         if not file.exists():

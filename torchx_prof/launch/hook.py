@@ -32,7 +32,7 @@ class Refusal(BadInput, ComponentValidationException):
 
 
 class _Shared:
-    """torchx copies a role for each of its replicas, and prints it in a dry run. The layout needs neither."""
+    """Keeps the layout from being copied for each replica, and from being printed in a dry run."""
 
     def __init__(self, layout: Layout, replicas: dict[str, int]) -> None:
         self.layout = layout
@@ -53,7 +53,7 @@ class ProfiledRole(Role):
     placement: _Shared | None = None
 
     def pre_proc(self, scheduler: str, dryrun_info: Any) -> Any:
-        """torchx calls this on each role in turn, once it has added its own variables. The last one packs."""
+        """torchx calls this on each role, after adding its variables. The last call builds the request."""
         assert self.placement is not None
         try:
             roles = vars(dryrun_info).setdefault("_torchx_prof_roles", {})

@@ -65,7 +65,7 @@ class Job:
 
     @property
     def _record(self) -> JobRecord:
-        """The last one seen, if the folder is gone: the job can still be cancelled."""
+        """If the folder is gone, this is the last record seen, so that the job can still be cancelled."""
         if self._folder_is_ours:
             self._last_record = read_job(self._run)
         return self._last_record
@@ -160,7 +160,7 @@ class Job:
             while True:
                 self._check_folder()
                 waited = time.monotonic() - started
-                # Only then are the ranks' files read, which are thousands.
+                # `status()` reads a file per rank, so it is asked only once the job looks ended.
                 active = _active_state(self._scheduler_state(), outcome.final_exit_code(self._run.attempt()))
                 if not active and (status := self.status()).ended:
                     return status
@@ -169,7 +169,7 @@ class Job:
                 pause = min(0.5 + waited / 30, _LONGEST_PAUSE_S) if on_slurm else 0.2
                 time.sleep(pause if timeout is None else min(pause, timeout - waited))
         except KeyboardInterrupt:
-            # A local job is in the foreground, as far as its user is concerned. A queued one is not.
+            # Users expect Ctrl-C to end a local job, and to leave a queued one alone.
             if not on_slurm:
                 self.cancel()
             raise

@@ -141,7 +141,7 @@ def _dry_run(runner: Runner, app: AppDef, scheduler: str, cfg: dict[str, Any]) -
 
 @contextlib.contextmanager
 def _runner() -> Iterator[Runner]:
-    """torchx's local scheduler takes over TERM and INT, which are the caller's."""
+    """torchx's local scheduler sets handlers for TERM and INT. This gives the caller its own back."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT) if on_main_thread}
     try:

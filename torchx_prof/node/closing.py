@@ -1,4 +1,4 @@
-"""The end of an attempt: its exit code, the ranks that could not speak for themselves, and the report."""
+"""The end of an attempt: runs the worker that writes the report, and records the exit code."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _run_report(attempt: Attempt) -> tuple[bytes, str | None]:
                 text = process.communicate(timeout=1)[0]
                 return text, signals.ending(process.returncode) if process.returncode else None
             except subprocess.TimeoutExpired:
-                # If a signal has stopped it, it holds the whole allocation.
+                # Wake it, in case a signal has stopped it: the whole allocation waits for it.
                 process.send_signal(signal.SIGCONT)
         process.kill()
     return b"", f"took over {_REPORT_TIMEOUT_S} s"

@@ -58,7 +58,7 @@ class Program:
                     return {name: value for name, _, value in pairs}
                 if self._reader.ended:
                     self.release()
-        # This keeper may yet come up, and must not be taken for the next one.
+        # Listen at a new address: this keeper may still connect, and must not be taken for the next.
         self._listener.close()
         self._listen()
         return None

@@ -34,7 +34,7 @@ def flag_names(words: list[str]) -> Iterator[str]:
 
 
 def _own_words(words: list[str]) -> list[str]:
-    """Those before a wrapper such as `apptainer exec --nv`, whose flags are not Slurm's."""
+    """Only the flags in front of a wrapper such as `apptainer exec --nv`, whose own are not Slurm's."""
     for index, word in enumerate(words):
         before = words[index - 1] if index else ""
         if not word.startswith("-") and (not before.startswith("-") or "=" in before):
@@ -72,7 +72,7 @@ def asks_for_cpus(words: list[str]) -> bool:
 
 
 def chooses_cpu_binding(sbatch_words: list[str], srun_words: list[str], env: Mapping[str, str]) -> bool:
-    """A hint is a binding too, and srun refuses to have both."""
+    """`--hint` counts too: srun refuses it together with `--cpu-bind`."""
     flags = {*flag_names(sbatch_words), *flag_names(_own_words(srun_words))}
     # Inside a job step, Slurm itself sets SLURM_CPU_BIND, beside SLURM_CPU_BIND_TYPE.
     variables = ("SLURM_HINT", "SBATCH_HINT", *(() if "SLURM_CPU_BIND_TYPE" in env else ("SLURM_CPU_BIND",)))

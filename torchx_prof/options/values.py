@@ -17,7 +17,7 @@ from typing import Literal
 from torchx_prof.notation import RANK_SPAN, STEP_SPAN, parse_span, spell_span
 
 Numbers = list[int] | Literal["all"]
-# Far more than any job has, and few enough to list.
+# Far above any job's ranks, and low enough that a list of them all fits in memory.
 _HIGHEST_NUMBER = 2**20
 
 

@@ -105,7 +105,7 @@ def batch_script(
         f"--ntasks={plan.layout.nodes * int(directives['ntasks-per-node'] or 1)}",
         "--distribution=block",
         "--kill-on-bad-exit=1",
-        # Anything else kills ranks that are still writing their reports.
+        # With any other `--wait`, srun kills ranks that are still writing their reports.
         "--wait=0",
         # With task/affinity srun pins each rank to its own few cores. torchrun's ranks share the node's.
         *(["--cpu-bind=none"] if unbound else []),

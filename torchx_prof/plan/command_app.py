@@ -17,7 +17,7 @@ from torchx_prof.plan import commands
 from torchx_prof.plan.rewrite import DEFAULT_CPUS_KEY, literal
 from torchx_prof.plan.torchrun import elastic_range
 
-# A CUDA process, its data loader and its nsys. dist.ddp's 2 CPUs and 1024 MB are for a whole node.
+# Per rank: enough for a CUDA process, its data loader and its nsys. dist.ddp's defaults are too small.
 CPUS_PER_RANK = 2
 MEMORY_MB_PER_RANK = 8000
 _NAME = r"[A-Za-z_][\w.]*"
@@ -57,7 +57,7 @@ def whole_number(name: str, value: object, lowest: int) -> int:
 def node_resource(
     ranks_per_node: int, cpus: object, gpus: object, memory_mb: object, named: str | None = None
 ) -> specs.Resource:
-    """Per node. None grows with the ranks; a named resource wins, as in dist.ddp."""
+    """Per node. An unset amount grows with the ranks. A named resource wins, as in dist.ddp."""
     if named:
         if named not in specs.named_resources:
             from torchx.specs.named_resources_aws import NAMED_RESOURCES as AWS

@@ -36,7 +36,7 @@ def simple_words(script: str) -> list[str] | None:
 
 
 def runs_launcher(command: Sequence[str]) -> bool:
-    """Whether a program that is known to start ranks of its own is in the lead."""
+    """Whether the command runs a known launcher, which starts ranks of its own."""
     if script := shell_script(command):
         return any(
             PurePath(word).name in _LAUNCHERS | _LAUNCHER_MODULES for word in re.split(r"[\s;&]+", script)

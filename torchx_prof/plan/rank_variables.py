@@ -36,6 +36,6 @@ def elastic_variables(job_id: str, attempt: int) -> dict[str, str]:
 
 
 def torchrun_defaults(group: Group) -> dict[str, str]:
-    """What torchrun sets unless the user has."""
+    """The variables that torchrun sets only where the user has not set them."""
     threads = {"OMP_NUM_THREADS": "1"} if group.ranks_per_node > 1 else {}
     return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **threads}

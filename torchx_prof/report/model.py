@@ -26,7 +26,7 @@ BREAKDOWN = {
 
 
 @dataclass
-class Loaded:
+class LoadedJob:
     """What was read from a run folder or from trace files."""
 
     name: str
@@ -40,7 +40,7 @@ class Loaded:
 
 
 class ReportModel:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedJob) -> None:
         self.loaded = loaded
         self.name = loaded.name
         self.job = job = JobSummary(loaded.ranks)

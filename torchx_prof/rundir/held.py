@@ -33,7 +33,7 @@ class HeldAttempt:
         return self.path if self._fd is None else f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def find(self) -> Attempt:
-        """Call before each use. Raises OSError sooner than give another run's folder, or make a new one."""
+        """Call before each use. It never gives another run's folder or makes a new one: it raises OSError."""
         for path in (self.path, os.path.realpath(self.handle), self.handle):
             if self.key and run_key(RunDir(path)) == self.key:
                 if self._fd is None:

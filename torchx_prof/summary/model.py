@@ -19,7 +19,7 @@ class Average(Struct, gc=False):
     gpu_ns: int | None = None  # the GPU work launched inside
 
 
-class Step(Struct, gc=False):
+class StepSpan(Struct, gc=False):
     step: int | None  # a trace without marks has one unnumbered step, which covers all of it
     start_ns: int
     duration_ns: int
@@ -108,7 +108,7 @@ class WindowSummary(Struct, kw_only=True, eq=False):
     dropped_events: int = 0
     repaired_events: int = 0
     cut_short: str | None = None
-    steps: list[Step] = []
+    steps: list[StepSpan] = []
     devices: list[Device] = []
     averages: dict[str, list[Average]] = {}
     collectives: list[Collectives] = []

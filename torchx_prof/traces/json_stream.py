@@ -18,7 +18,7 @@ from torchx_prof.traces.json_scan import Incomplete, Malformed, value_end
 from torchx_prof.traces.model import Unreadable
 
 MAX_EVENT_BYTES = 4 << 20
-# The header lists every process group with its members.
+# This large because the header lists every process group with its members.
 MAX_HEADER_BYTES = 32 << 20
 
 _Event = TypeVar("_Event")

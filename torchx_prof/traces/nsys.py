@@ -42,7 +42,7 @@ _COPY_KINDS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP", 11: "HtoD
 _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _API_VERSION = re.compile(r"_v\d{4,}$")
-# `emit_nvtx` makes each operator's name unique.
+# `emit_nvtx` appends numbers to an operator's name. They are removed, so that its calls add up.
 _CALL_NUMBERS = re.compile(r", (?:seq|op_id|stashed seq) = \d+.*", re.DOTALL)
 _SESSION_SLACK_NS = 10**9
 _LONGEST_SESSION_NS = 10**16
@@ -178,7 +178,7 @@ class _Reader:
                 "NVTX_EVENTS", "globalTid", "domainId", *text, where=f"eventType = {_DOMAIN_CREATE}"
             )
         }
-        # The agent makes its domain only to start a capture.
+        # The agent's NVTX domain shows that it started this capture, which then has margins.
         self._has_margins = _OWN_DOMAIN in domains.values()
         finished = f"eventType IN ({_PUSH_POP}, {_START_END}) AND {self._has_ended()}"
         rows = []

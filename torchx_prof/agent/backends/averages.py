@@ -20,7 +20,7 @@ from torchx_prof.notation import STEP_SPAN, spell_span
 
 _LIMIT_S = 600
 _EXIT_WAIT_S = 60
-# Two windows must not see each other's stand-in handler.
+# One window logs at a time, or it would take the other's temporary handler for the program's.
 _logging = threading.Lock()
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); "

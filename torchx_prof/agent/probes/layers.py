@@ -66,7 +66,7 @@ class LayerProbes:
                 self._channel.send(protocol.File(window, "tensors", path))
 
     def name_for(self, layer: Layer) -> str:
-        """Of several models with this name, the first to run keeps it. That is the same on every rank."""
+        """Models may share a layer name. Later ones get `#2` and so on, in the order in which they run."""
         models = self._models_by_name[layer.name]
         if layer.model not in models:
             models.append(layer.model)

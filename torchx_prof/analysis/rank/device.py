@@ -109,7 +109,7 @@ def _idle_causes(gpu: Launched, busy: Intervals, host: HostSide) -> dict[str, Co
     explained = busy | (host.input or _before_first_kernel(gpu, steps))
     gaps = explained.gaps(int(steps.start[0]), int(steps.end[-1]))
     length = gaps.end - gaps.start
-    # Without a blocking call the host would have been ahead by as long as it blocked, and no further.
+    # A blocking call explains a gap only up to the call's own length: the lead that the host lost.
     blocked = sum_by(locate(gaps.start, gaps.end, calls.end), calls.duration, len(length))
     after_sync = gaps.start + np.minimum(length, blocked)
     # Once the next work is launched, the rest of the gap is a queue on the GPU and not the host's doing.

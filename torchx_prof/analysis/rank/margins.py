@@ -13,7 +13,7 @@ from torchx_prof.traces.model import DeviceSamples, Events, Trace
 
 
 def without_margins(traces: list[Trace], finished: Collection[int] | None = None) -> list[Trace]:
-    """The processes of one file. One that marks no steps, a loader for one, keeps the others' span."""
+    """`traces` are one file's processes. One with no step marks, such as a loader, gets the others' span."""
     spans = [_span(trace, finished) if trace.has_margins else None for trace in traces]
     if not (known := [span for span in spans if span]):
         return traces

@@ -71,7 +71,7 @@ def parents(start: Column, end: Column, lane: Column) -> Column:
     candidate = np.arange(-1, len(order) - 1, dtype=np.int32)
     candidate[1:][lane[1:] != lane[:-1]] = -1
     searching = np.flatnonzero(candidate >= 0).astype(np.int32)
-    # What a wrong candidate has already ruled out is wrong here too, so each round jumps over all of it.
+    # Pointer jumping: an event that cannot hold our rejected candidate cannot hold us either.
     while len(searching):
         candidate_end = end[candidate[searching]]
         searching = searching[(candidate_end < end[searching]) | (candidate_end <= start[searching])]

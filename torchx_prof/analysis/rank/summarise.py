@@ -19,7 +19,7 @@ from torchx_prof.analysis.rank.margins import without_margins
 from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.analysis.rank.ranges import on_main_thread, sketch, time_before_ranges, time_in_ranges
 from torchx_prof.analysis.steps import Steps, find_steps, mark_names
-from torchx_prof.summary.model import Average, Collectives, Step, WindowSummary
+from torchx_prof.summary.model import Average, Collectives, StepSpan, WindowSummary
 from torchx_prof.traces.model import NONE, Events, GpuKind, Trace
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _summarise(
     window.first_ns = min(int(table.start.min()) for table in trace.tables if len(table))
     names, steps, is_mark = trace.names, find_steps(trace, finished), mark_names(trace)
     times = zip(steps.numbers, steps.start.tolist(), steps.end.tolist(), strict=True)
-    window.steps = [Step(number, start, end - start) for number, start, end in times]
+    window.steps = [StepSpan(number, start, end - start) for number, start, end in times]
     gpu = tie_to_calls(trace.gpu, trace.calls)
     window.averages = _host_averages(trace, gpu, steps, is_mark)
 

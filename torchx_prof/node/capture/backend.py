@@ -21,7 +21,7 @@ class Output(NamedTuple):
     nsys_folder: str | None = None
 
 
-class Backend(Protocol):
+class NodeBackend(Protocol):
     @property
     def takes_more_windows(self) -> bool:
         """Whether it can record a window that was not planned at launch."""
@@ -63,7 +63,7 @@ class Backend(Protocol):
     def kill(self) -> None: ...
 
 
-class InProcessBackend:
+class TorchNodeBackend:
     """torch.profiler, which runs in the training process alone. Also for a rank that only counts steps."""
 
     takes_more_windows = one_trace_per_process = True

@@ -6,7 +6,7 @@ from torchx_prof import protocol
 from torchx_prof.errors import RunFailed
 from torchx_prof.host import scratch
 from torchx_prof.node.capture import verdict
-from torchx_prof.node.capture.backend import Backend, Output
+from torchx_prof.node.capture.backend import NodeBackend, Output
 from torchx_prof.node.capture.save_queue import SaveOrder, SaveQueue
 from torchx_prof.node.capture.state import CaptureState, Happened
 from torchx_prof.node.capture.window import ScratchFile, TrackedWindow
@@ -14,7 +14,7 @@ from torchx_prof.node.metrics.gpu_metrics import GpuMetrics
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.task import Task
 from torchx_prof.rundir.status import WindowStatus
-from torchx_prof.schedule import State
+from torchx_prof.schedule import WindowState
 
 # Events that change the rank's status by more than its count of steps.
 _NEWS = (protocol.Note, protocol.Fault, protocol.Opened, protocol.Closed)
@@ -27,7 +27,7 @@ class Capture:
         record: RankRecord,
         folder: scratch.Scratch,
         state: CaptureState,
-        backend: Backend,
+        backend: NodeBackend,
         saves: SaveQueue,
         metrics: GpuMetrics | None,
     ) -> None:
@@ -116,7 +116,7 @@ class Capture:
         self._backend.poll()
         if state.fault != fault and not self._record.status.settled and not state.program_end:
             self._record.say(f"profiling is off, and training goes on: {state.fault}")
-        for window in self.schedule.in_state(State.CLOSING):
+        for window in self.schedule.in_state(WindowState.CLOSING):
             if not window.is_recording:
                 self._hand_over(window)
         news |= self._saves.poll()
@@ -132,7 +132,7 @@ class Capture:
         for window in sorted(self.schedule, key=lambda window: window.id):
             if window.result is not None:
                 found.append(verdict.with_ending(window, window.result, ending))
-            elif window.state is State.LOST:
+            elif window.state is WindowState.LOST:
                 why = verdict.why_never_opened(
                     self._task.profile, window, self._state, self._program_failed, ending
                 )
@@ -192,7 +192,7 @@ class Capture:
             self._saves.add(self._save_order(window, output))
             window.files = []
             window.save_orders += 1
-        window.move_to(State.SAVING)
+        window.move_to(WindowState.SAVING)
 
     def _save_order(self, window: TrackedWindow, output: Output) -> SaveOrder:
         task, interruption = self._task, self._state.interruption
@@ -224,10 +224,10 @@ class Capture:
         """Give each window that nothing more will happen to its last state."""
         for window in self.schedule:
             window.result = self._saves.results.get(window.id)
-            if window.state is State.SAVING and not self._saves.holds(window.id):
+            if window.state is WindowState.SAVING and not self._saves.holds(window.id):
                 usable = window.result is not None and window.result.status in ("complete", "partial")
-                window.move_to(State.SAVED if usable else State.LOST)
+                window.move_to(WindowState.SAVED if usable else WindowState.LOST)
         self.done = self._state.program_end is not None and not self._backend.running and not self.saving
         if self.done or self._state.fault or self.agents.fault:
-            for window in self.schedule.in_state(State.PLANNED, State.OPENING):
-                window.move_to(State.LOST)
+            for window in self.schedule.in_state(WindowState.PLANNED, WindowState.OPENING):
+                window.move_to(WindowState.LOST)

@@ -19,7 +19,7 @@ _AGENT_CLOSING_S = 4.0
 _NSYS_EXIT_S = 5.0
 
 
-class NsysBackend:
+class NsysNodeBackend:
     # nsys is told at its start how many capture ranges to expect.
     takes_more_windows = False
     one_trace_per_process = False

@@ -8,9 +8,9 @@ from torchx_prof.host import scratch
 from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.clock import Clock
 from torchx_prof.node.capture.agent_link import AgentLink, agent_variables
-from torchx_prof.node.capture.backend import Backend, InProcessBackend
+from torchx_prof.node.capture.backend import NodeBackend, TorchNodeBackend
 from torchx_prof.node.capture.capture import Capture
-from torchx_prof.node.capture.nsys_backend import NsysBackend
+from torchx_prof.node.capture.nsys_backend import NsysNodeBackend
 from torchx_prof.node.capture.nsys_start import start_nsys
 from torchx_prof.node.capture.save_queue import SaveQueue
 from torchx_prof.node.capture.state import CaptureState
@@ -37,18 +37,18 @@ def start_capture(
             nvml = Nvml(children, task.gpu_count, task.gpus_visible)
             metrics = GpuMetrics(nvml, record, required=profile.gpu_metrics == "on")
             undo.callback(metrics.close)
-        backend: Backend
+        backend: NodeBackend
         if name == "nsys":
             started = start_nsys(task, folder, children, program, metrics, record)
             undo.callback(started.session.kill)
-            backend = NsysBackend(
+            backend = NsysNodeBackend(
                 state, profile, started.session, program, children.stalls, started.traces_cuda
             )
             program.start(task.command, env | started.variables)
             if profile.steps == "all" and metrics:
                 metrics.begin_window()
         else:
-            backend = InProcessBackend(state, steps_are_marked=profile.cpu_activity)
+            backend = TorchNodeBackend(state, steps_are_marked=profile.cpu_activity)
             if metrics:
                 metrics.without_nsys()
             program.start_alone(task.command, env)

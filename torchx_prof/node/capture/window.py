@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torchx_prof import protocol
 from torchx_prof.node.record import shortened
 from torchx_prof.rundir.status import FileKind, WindowStatus
-from torchx_prof.schedule import Schedule, State, Window
+from torchx_prof.schedule import Schedule, Window, WindowState
 
 
 class ScratchFile(NamedTuple):
@@ -47,15 +47,15 @@ class TrackedWindow(Window):
 
     def hear(self, event: protocol.WindowEvent, now: float) -> None:
         match event:
-            case protocol.Opening() if self.state is State.PLANNED:
-                self.move_to(State.OPENING)
+            case protocol.Opening() if self.state is WindowState.PLANNED:
+                self.move_to(WindowState.OPENING)
             case protocol.Late():
                 self.late = event.text
             case protocol.Opened():
                 self.recorders.add(event.pid)
                 # If another process has closed or cut it, this one only adds to what is saved.
-                ending = self.state is State.CLOSING or self.cut is not None
-                self.move_to(State.CLOSING if ending else State.OPEN)
+                ending = self.state is WindowState.CLOSING or self.cut is not None
+                self.move_to(WindowState.CLOSING if ending else WindowState.OPEN)
             case protocol.Step():
                 self.finished_steps.add(event.step)
             case protocol.Closing():
@@ -74,7 +74,7 @@ class TrackedWindow(Window):
 
     def _close(self) -> None:
         if self.position is not None:
-            self.move_to(State.CLOSING)
+            self.move_to(WindowState.CLOSING)
 
 
 class TrackedSchedule(Schedule[TrackedWindow]):
@@ -88,7 +88,7 @@ class TrackedSchedule(Schedule[TrackedWindow]):
     @property
     def awaits_files(self) -> bool:
         """Whether a window is over, and the profiler has yet to finish writing it."""
-        return any(not window.is_recording for window in self.in_state(State.CLOSING))
+        return any(not window.is_recording for window in self.in_state(WindowState.CLOSING))
 
     def hear(self, event: protocol.WindowEvent, now: float) -> None:
         window = self[event.window]
@@ -100,7 +100,7 @@ class TrackedSchedule(Schedule[TrackedWindow]):
         """The profiler has recorded it, though perhaps no agent has ever said so."""
         self._number(window)
         window.cut, window.cut_by_exit = cut, False
-        window.move_to(State.CLOSING)
+        window.move_to(WindowState.CLOSING)
 
     def _number(self, window: TrackedWindow) -> None:
         if window.position is None:

@@ -39,7 +39,7 @@ def main(step: str, start: str = "", srun_code: str = "") -> int:
     # srun may return a peer's 143 in place of the code that brought the job down.
     code = int(srun_code)
     code = failure.exit_code if failure else code and (logs.first_exit_code(known.attempt) or code)
-    # The script reads it here. This process's own exit code could also be that of a fault.
+    # The script reads the code from our output, since our exit code could also come from a crash.
     if step == "finish":
         print(code, flush=True)
     try:
@@ -70,11 +70,11 @@ def _begin(plan: JobPlan) -> Start:
 
 
 def _report_once_saved(held: HeldAttempt) -> None:
-    """A job may train for days after its last window."""
+    """Print the report once all windows are saved, since the job may train on for days."""
     for rank in range(held.find().run.manifest["world_size"]):
         while not held.find().status(rank).settled:
             time.sleep(_WATCH_INTERVAL_S)
-    # One that is about to end gets its report then.
+    # Wait once more: a job that is about to end gets its report at the end.
     time.sleep(_WATCH_INTERVAL_S)
     if (first := held.find().status(0)).state == "running":
         os.nice(10)

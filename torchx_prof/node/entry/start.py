@@ -40,7 +40,7 @@ def manifest_of(plan: JobPlan) -> dict[str, Any]:
 
 
 def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: str) -> RunDir:
-    """The job has waited its turn, so a folder that was taken meanwhile gives way to one beside it."""
+    """If another run took the folder while this job was queued, use one beside it and do not fail."""
     beside = (f"{out}-{job_id}-{number}" for number in itertools.count(2))
     for run in map(RunDir, itertools.chain([out, f"{out}-{job_id}"], beside)):
         try:

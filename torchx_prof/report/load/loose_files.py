@@ -12,7 +12,7 @@ from torchx_prof.analysis.units import plural
 from torchx_prof.errors import BadInput
 from torchx_prof.report.load.reading import Reader, add_problem, add_window
 from torchx_prof.report.load.trace_file import Reading
-from torchx_prof.report.model import Loaded
+from torchx_prof.report.model import LoadedJob
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.summary.model import WindowSummary
 
@@ -20,14 +20,14 @@ _SUFFIXES = (".nsys-rep", ".sqlite", ".json", ".json.gz")
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
 
 
-def load_files(paths: list[Path], reader: Reader) -> Loaded:
+def load_files(paths: list[Path], reader: Reader) -> LoadedJob:
     files = {
         os.path.realpath(file): file
         for path in paths
         for file in (_traces_in(path) if path.is_dir() else [path])
     }
     readings = reader.read([(file, None) for file in files.values()])
-    loaded = Loaded(paths[0].resolve().name if len(paths) == 1 else plural(len(files), "file"), [])
+    loaded = LoadedJob(paths[0].resolve().name if len(paths) == 1 else plural(len(files), "file"), [])
     ranks: dict[int, Rank] = {}
     members: list[tuple[Reading, Rank]] = []
     unnumbered: list[tuple[Reading, WindowSummary | None]] = []
@@ -74,7 +74,7 @@ def load_files(paths: list[Path], reader: Reader) -> Loaded:
     return loaded
 
 
-def _add(rank: Rank, reading: Reading, window: WindowSummary | None, loaded: Loaded) -> Rank:
+def _add(rank: Rank, reading: Reading, window: WindowSummary | None, loaded: LoadedJob) -> Rank:
     if window is None:
         rank.files.append(str(reading.path))
     else:

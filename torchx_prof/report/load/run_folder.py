@@ -12,7 +12,7 @@ from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.errors import BadInput
 from torchx_prof.report.load.reading import Reader, add_problem, add_window
 from torchx_prof.report.load.trace_file import Reading
-from torchx_prof.report.model import Loaded
+from torchx_prof.report.model import LoadedJob
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
 from torchx_prof.summary.model import WindowSummary
@@ -36,9 +36,9 @@ class _Part:
         return self.status.steps or (None if unknown else [])
 
 
-def load_run(run: RunDir, attempt: int | None, reader: Reader) -> Loaded:
+def load_run(run: RunDir, attempt: int | None, reader: Reader) -> LoadedJob:
     attempt, statuses, notes = _choose_attempt(run, attempt)
-    loaded = Loaded(
+    loaded = LoadedJob(
         str(run.manifest.get("name") or run.path.resolve().name), [], notes=notes, attempt=attempt
     )
     loaded.running = any(status.state != "ended" for status in statuses)
@@ -93,7 +93,7 @@ def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
             part.readings = part.readings or readings
 
 
-def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: Loaded) -> list[Rank]:
+def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: LoadedJob) -> list[Rank]:
     """One rank, or one per process where the task was a launcher."""
     reason = status.reason or (None if status.status == "complete" else f"the rank is {status.state}")
 
