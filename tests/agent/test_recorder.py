@@ -165,10 +165,11 @@ class AgentMachine(RuleBasedStateMachine):
         self.process.train(count, step_s)
         self.steps += count
 
-    @rule(ahead=st.integers(0, 6), length=st.integers(1, 3))
+    @rule(ahead=st.integers(-1, 6), length=st.integers(1, 3))
     def add_a_window(self, ahead, length):
         with contextlib.suppress(ValueError):
-            window = self.asked.add(range(self.steps + ahead, self.steps + ahead + length))
+            first = max(self.steps + ahead, 0)
+            window = self.asked.add(range(first, first + length))
             self.process.link.send(protocol.AddWindow(window.id, window.steps.start, window.steps.stop))
 
     @precondition(lambda self: self.stopped_with is None)
@@ -222,6 +223,7 @@ class AgentMachine(RuleBasedStateMachine):
             )
             assert marks == list(range(*closed.steps)) == list(asked[: len(marks)])
             assert closed.cut or len(marks) == len(asked)
+        assert not [note for note in self.process.sent(protocol.Note) if "step 0" in note.text]
 
     def teardown(self):
         process = self.process

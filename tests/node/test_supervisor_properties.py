@@ -26,13 +26,15 @@ class RankMachine(RuleBasedStateMachine):
         processes=st.integers(1, 2),
         prompt=st.booleans(),
         trained=st.integers(0, 4),
+        lead=st.sampled_from([0, 0, 5]),
     )
-    def start(self, backend, steps, processes, prompt, trained):
+    def start(self, backend, steps, processes, prompt, trained, lead):
         self.folder = tempfile.TemporaryDirectory()
         options = {"backend": backend, "steps": steps, "save_timeout": SAVE_TIMEOUT_S}
         self.rank = SimulatedRank(Path(self.folder.name), processes, **options)
         self.rank.prompt = prompt
         self.signals, self.own_code, self.term_at = [], None, None
+        self.rank.train(lead, processes=slice(1))
         self.rank.train(trained)
 
     @runs

@@ -13,7 +13,7 @@ _CURRENT = -1
 
 def in_use() -> bool:
     cuda = sys.modules.get("torch.cuda")
-    return cuda is not None and cuda.is_initialized()
+    return cuda is not None and bool(cuda.is_initialized())
 
 
 def capturing() -> bool:
