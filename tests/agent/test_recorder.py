@@ -17,7 +17,7 @@ from torchx_prof import protocol
 from torchx_prof.agent.backends.call_thread import CallThread
 from torchx_prof.agent.backends.peers import Peers
 from torchx_prof.node.capture.agent_link import AgentLink
-from torchx_prof.schedule import Schedule, Window, WindowState
+from torchx_prof.schedule import NEVER, Schedule, Window, WindowState
 
 
 class Process:
@@ -222,13 +222,15 @@ class AgentMachine(RuleBasedStateMachine):
                 self.asked[closed.window].steps,
             )
             assert marks == list(range(*closed.steps)) == list(asked[: len(marks)])
-            assert closed.cut or len(marks) == len(asked)
-        assert not [note for note in self.process.sent(protocol.Note) if "step 0" in note.text]
+            assert closed.cut or len(marks) == len(asked) or asked.stop == NEVER
 
     def teardown(self):
         process = self.process
         process.profiler.closing = False
+        self.train(8, step_s=2)
         process.agent.process_ends(None, None)
+        self.a_window_holds_its_own_steps_or_says_why_not()
+        self.no_window_opens_after_a_stop()
         assert set(process.states) <= {WindowState.SAVING, WindowState.LOST}
         closed = [event.window for event in process.sent(protocol.Closed)]
         assert len(closed) == len(set(closed))

@@ -25,16 +25,16 @@ class RankMachine(RuleBasedStateMachine):
         steps=st.sampled_from(["2:5", "1:3,3:4,6:9", "0:2,4:6", "all"]),
         processes=st.integers(1, 2),
         prompt=st.booleans(),
-        trained=st.integers(0, 4),
-        lead=st.sampled_from([0, 0, 5]),
+        trained=st.sampled_from([3, 1, 4, 0]),
+        lead=st.sampled_from([0, 5]),
     )
     def start(self, backend, steps, processes, prompt, trained, lead):
         self.folder = tempfile.TemporaryDirectory()
         options = {"backend": backend, "steps": steps, "save_timeout": SAVE_TIMEOUT_S}
         self.rank = SimulatedRank(Path(self.folder.name), processes, **options)
         self.rank.prompt = prompt
-        self.signals, self.own_code, self.term_at = [], None, None
-        self.rank.train(lead, processes=slice(1))
+        self.signals, self.own_code, self.got_term = [], None, False
+        self.rank.train(lead * (processes - 1), processes=slice(1))
         self.rank.train(trained)
 
     @runs
@@ -43,17 +43,20 @@ class RankMachine(RuleBasedStateMachine):
         self.rank.train(count, processes)
 
     @lives
-    @rule()
-    def block_or_unblock(self):
-        self.rank.program.blocked ^= True
-
-    @lives
-    @rule(number=st.sampled_from([signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG]))
-    def a_signal_comes(self, number):
+    @rule(
+        number=st.sampled_from(
+            [signal.SIGTERM, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGURG]
+        ),
+        blocked=st.booleans(),
+        then_s=st.sampled_from([0, 3, 25]),
+    )
+    def a_signal_comes(self, number, blocked, then_s):
+        self.rank.program.blocked = blocked
         self.signals += [number] * (number != signal.SIGURG)
         self.rank.signal(number)
         if number == signal.SIGTERM:
-            self.term_at = self.term_at or self.rank.clock.now
+            self.got_term = True
+        self.rank.wait(then_s)
 
     @runs
     @rule(code=st.sampled_from([0, 3, -signal.SIGKILL]))
@@ -112,7 +115,7 @@ class RankMachine(RuleBasedStateMachine):
     @invariant()
     def the_program_gets_each_signal_once_and_is_killed_only_after_a_term(self):
         assert self.rank.program.signals == self.signals
-        assert not self.rank.program.killed or self.term_at
+        assert not self.rank.program.killed or self.got_term
 
     @invariant()
     def nsys_is_stopped_once_at_most_and_never_for_an_undisturbed_job(self):
@@ -133,6 +136,8 @@ class RankMachine(RuleBasedStateMachine):
 
     def teardown(self):
         rank = self.rank
+        if not rank.program.blocked:
+            rank.train(10)
         if rank.program.returncode is None:
             self.the_program_ends(0)
         # With no more help from nsys or the savers, each may take its `save_timeout` and no longer.
@@ -150,9 +155,10 @@ class RankMachine(RuleBasedStateMachine):
         )
         assert not (rank.profile.backend == "nsys" and rank.nsys.running)
         self.the_supervisor_has_no_fault()
+        self.no_file_is_saved_twice()
         self.a_complete_window_holds_its_own_steps_and_any_other_has_a_reason()
         self.folder.cleanup()
 
 
-RankMachine.TestCase.settings = settings(max_examples=200, stateful_step_count=20)
+RankMachine.TestCase.settings = settings(max_examples=250, stateful_step_count=20)
 TestRankMachine = RankMachine.TestCase
