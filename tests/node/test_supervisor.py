@@ -146,6 +146,19 @@ def test_the_reason_gains_the_exit_code_after_the_window_was_saved(new_rank, bac
     assert rank.finish().reason == "cut short: the program exited with code 3"
 
 
+@pytest.mark.parametrize("term_while_saving", [False, True])
+def test_a_rank_that_a_peer_brought_down_names_that_peer(new_rank, term_while_saving):
+    rank = new_rank(5)
+    rank.prompt = False
+    outcome.record_failure(rank.attempt, outcome.Failure(1, 137, 0, "rank 1 was killed by SIGKILL", False))
+    rank.exit(1)
+    rank.wait(1)
+    if term_while_saving:
+        rank.signal(signal.SIGTERM)
+    rank.prompt = True
+    assert rank.finish().ending == "the program exited with code 1, once rank 1 was killed by SIGKILL"
+
+
 def test_other_text_that_reads_like_an_exit_is_left_as_it_is(new_rank):
     rank = new_rank(5)
     rank.program.agents[0].recorder.give_way("the program ended its own profiler")

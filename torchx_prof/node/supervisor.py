@@ -74,6 +74,7 @@ class Supervisor:
         self._capture: Capture | None = None
         self._lost: str | None = None  # why a rank that should be profiled is not
         self._pointer_to_log: str | None = None
+        self._failed_by_itself = False  # and not because it was being ended
 
     def run(self) -> int:
         try:
@@ -198,7 +199,9 @@ class Supervisor:
         how += shutdown.program_ended(returned)
         if returned and not code and not shutdown.cause:
             self._record.warn(f"after its last window, the program {how}")
-        if code and not shutdown.cause and not self._program.error:
+        # Settled now: a TERM that comes while the windows are saved gives `shutdown` a cause too.
+        self._failed_by_itself = bool(code) and not shutdown.cause
+        if self._failed_by_itself and not self._program.error:
             self._pointer_to_log = logs.pointer_to_log()
         status.exit_code, status.ending = code, shutdown.cause or (f"the program {how}" if code else None)
         status.state = "saving"
@@ -216,9 +219,9 @@ class Supervisor:
                 logs.write_failure(self._task.batch_log, self._task.attempt.number, failure)
 
     def _record_result(self) -> None:
-        status, code = self._record.status, self.exit_code
-        status.exit_code, status.state = code, "ended"
-        if code and not self._shutdown.cause and (failure := self._shutdown.peer_failure()):
+        status = self._record.status
+        status.exit_code, status.state = self.exit_code, "ended"
+        if self._failed_by_itself and (failure := self._shutdown.peer_failure()):
             status.ending = f"{status.ending}, once {failure.cause}"
         self._update_status()
         if self._task.left_out is None and not self._lost and status.status != "complete":
