@@ -33,9 +33,10 @@ eventually() {
 
 # The namespaces' first process, which takes all others with it when it ends.
 init_pid() {
-  local pid
-  pid=$(cat "$state/init.pid" 2>/dev/null) || return 1
-  tr '\0' ' ' 2>/dev/null <"/proc/$pid/cmdline" | grep -qF "_init $state" && echo "$pid"
+  # Only built-ins: every Slurm command comes through here.
+  local pid words
+  { read -r pid <"$state/init.pid" && mapfile -d '' words <"/proc/$pid/cmdline"; } 2>/dev/null || return 1
+  [[ ${words[*]} == *"_init $state" ]] && echo "$pid"
 }
 
 check_programs() {
@@ -53,7 +54,7 @@ check_programs() {
 write_configuration() {
   local user; user=$(id -un)
   rm -rf "$state"/{bin,gpus,log,run}
-  mkdir -p "$state"/{bin,gpus,log,run/controller,run/database}
+  mkdir -p "$state"/{bin,gpus,log,run/controller,run/database,run/tmp}
   (umask 077; head -c 256 /dev/urandom >"$state/run/munge.key")
 
   printf '127.0.0.1 localhost %s\n10.213.0.254 login\n' "$(hostname)" >"$state/hosts"
@@ -140,8 +141,9 @@ run_daemons() {
   eventually test -S "$state/run/munge.socket"
 
   if [ "$CLUSTER_ACCOUNTING" = 1 ]; then
+    # Two servers that share a folder for temporary tables delete each other's, and can crash.
     mariadbd --no-defaults --skip-grant-tables --bind-address=127.0.0.1 --user="$(id -un)" \
-      --datadir="$state/run/database" --socket="$state/run/database.socket" \
+      --datadir="$state/run/database" --socket="$state/run/database.socket" --tmpdir="$state/run/tmp" \
       --innodb-flush-log-at-trx-commit=0 --innodb-log-file-size=8M &>"$state/log/database.log" &
     eventually test -S "$state/run/database.socket"
     slurmdbd -D &>/dev/null &

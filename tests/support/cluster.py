@@ -77,7 +77,10 @@ def running_cluster(accounting):
 
 def eventually(condition, seconds=PATIENCE_S):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return result
+        # Asking Slurm is costly, and must not take the CPU from the jobs.
+        time.sleep(min(0.1 + 10 * (time.monotonic() - asked_at), 1))
