@@ -52,7 +52,7 @@ def bare_cluster(cluster_without_accounting, monkeypatch, as_a_user):
 
 @pytest.fixture
 def shorten(monkeypatch):
-    """Sets a timer in the supervisors of the Slurm jobs that follow. Direct tests check its real length."""
+    """Sets a timer in the batch script's processes and the supervisors of the Slurm jobs that follow."""
 
     def set_timer(module, name, value):
         *python, boot, home = python_command()

@@ -115,7 +115,8 @@ def test_each_window_is_reported_while_the_job_still_trains(tmp_path):
     assert windows == [on_each(2, [1, 2]), on_each(2, [3]), on_each(2, [6, 7, 8])]
 
 
-def test_a_job_that_trains_on_gets_its_verdict_in_the_log(cluster, tmp_path):
+def test_a_job_that_trains_on_gets_its_verdict_in_the_log(cluster, tmp_path, shorten):
+    shorten("node.entry.batch", "_WATCH_INTERVAL_S", 1)
     job = submit(LIGHT, nodes=2, env={"HOLD": f"7:{tmp_path}/go"}, profile=Profile(steps="1:6"))
     eventually(lambda: "to see it again" in job.logs(0))
     assert job.status().state == "RUNNING"
