@@ -23,6 +23,20 @@ from tests.support.runs import (
 from torchx_prof import Job, Profile, submit
 
 SCRIPTS = ROOT / "examples" / "launch"
+# Like real ranks, these meet in their first step, so none is still starting when the window opens.
+WORK = """if True:
+    import glob, os, time, torchx_prof
+    rank = os.environ["RANK"]
+    for step in range(6):
+        with torchx_prof.range(f"rank {rank}"):
+            pass
+        torchx_prof.step()
+        if step == 0:
+            exec(os.environ.get("RUN", ""))
+            open(f"met.{rank}", "w").close()
+            while len(glob.glob("met.*")) < int(os.environ["WORLD_SIZE"]):
+                time.sleep(0.01)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -48,10 +62,7 @@ def test_every_rank_has_exactly_the_steps_asked_for(cluster, launcher, nodes, ba
 
 
 def test_ranks_keep_their_numbers_when_the_launcher_reorders_the_nodes(cluster):
-    Path("work.py").write_text(
-        "import os, torchx_prof\nfor _ in range(6):\n"
-        "    with torchx_prof.range('rank ' + os.environ['RANK']): pass\n    torchx_prof.step()"
-    )
+    Path("work.py").write_text(WORK)
     Path("launch.sh").write_text(
         "first=$((2 - 2 * RANK)); export WORLD_SIZE=4\n"
         "RANK=$((first + 1)) python work.py & RANK=$first python work.py; wait"
@@ -62,6 +73,16 @@ def test_ranks_keep_their_numbers_when_the_launcher_reorders_the_nodes(cluster):
     assert [(rank["rank"], rank["host"], rank["averages"]["ranges"][0]["name"]) for rank in ranks] == [
         (number, host, f"rank {number}") for number, host in enumerate(["n2", "n2", "n1", "n1"])
     ]
+
+
+def test_a_process_that_nsys_did_not_record_is_not_hidden_by_its_peer():
+    Path("work.py").write_text(WORK)
+    unmarked = "from torchx_prof.agent.startup import process as p; "
+    unmarked += "p.agent.recorder.backend.begin_step = lambda step: None"
+    script = f"export WORLD_SIZE=2; RANK=0 python work.py & RANK=1 RUN='{unmarked}' python work.py; wait"
+    job = submit(["bash", "-c", script], profile=Profile(steps="2:4"), scheduler="local_cwd")
+    (rank,) = succeeded(job).ranks
+    assert rank.status == "partial" and "only 1 of the 2 processes that trained" in rank.reason
 
 
 def test_a_script_that_only_wraps_the_trainer_is_one_rank(cluster):

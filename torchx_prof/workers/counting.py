@@ -23,6 +23,7 @@ class Count(NamedTuple):
     steps: set[int]  # those whose mark has an end
     has_counters: bool = False
     complaints: str = ""
+    processes: int = 1  # that have a step mark
 
 
 def count_nsys(database: Path) -> Count:
@@ -34,22 +35,24 @@ def count_nsys(database: Path) -> Count:
             return db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] if table in tables else 0
 
         cuda = sum(rows(f"CUPTI_ACTIVITY_KIND_{kind}") for kind in _CUDA_TABLES)
-        events, steps = cuda + sum(map(rows, _OTHER_TABLES)), set()
+        events, steps, processes = cuda + sum(map(rows, _OTHER_TABLES)), set(), set()
         if "NVTX_EVENTS" in tables:
             # A range that never ended has no end, or the capture's, on one clock or another.
             ends = '"end" >= start AND "end" < (SELECT max(duration) FROM ANALYSIS_DETAILS)'
-            for name, count, ended in db.execute(
-                f"SELECT coalesce(text, value) AS name, count(*), max({ends}) FROM NVTX_EVENTS "
-                f"LEFT JOIN StringIds ON id = textId WHERE eventType IN {_MARKS_AND_RANGES} GROUP BY name"
+            for name, process, count, ended in db.execute(
+                f"SELECT coalesce(text, value) AS name, globalTid >> 24 AS process, count(*), max({ends}) "
+                "FROM NVTX_EVENTS LEFT JOIN StringIds ON id = textId "
+                f"WHERE eventType IN {_MARKS_AND_RANGES} GROUP BY name, process"
             ):
                 events += 0 if name == CAPTURE_RANGE else count
                 if ended and (mark := STEP_MARK.fullmatch(name or "")) and mark[1] == NVTX_STEP:
                     steps.add(int(mark[2]))
+                    processes.add(process)
         complaints = ""
         if "DIAGNOSTIC_EVENT" in tables:
             said = db.execute("SELECT DISTINCT text FROM DIAGNOSTIC_EVENT WHERE severity IN (2, 3)")
             complaints = " ".join(text for (text,) in said if re.search("CUDA|CUPTI", text))[:400]
-        return Count(events, cuda, steps, rows("GPU_METRICS") > 0, complaints)
+        return Count(events, cuda, steps, rows("GPU_METRICS") > 0, complaints, len(processes))
 
 
 def count_kineto(trace: Path) -> Count:

@@ -140,6 +140,13 @@ class Saver:
             self._tell(
                 "partial", f"the trace lacks steps {spell_numbers(lost)}" + (f": {why}" if why else "")
             )
+        elif order.nsys and (found := counts[0].processes) < order.processes:
+            # One report holds all of a launcher's processes, so the others' marks hide that one has none.
+            self._tell(
+                "partial",
+                f"the trace holds only {found} of the {order.processes} processes that trained; "
+                "if one started after the window had opened, use a later window",
+            )
         else:
             self._tell("complete", None)
 

@@ -210,6 +210,7 @@ class Capture:
                 for kind, path, pid in (*output.files, *window.files)
             ],
             steps=sorted(window.finished_steps) if self.agents.loaded else None,
+            processes=len(window.steppers),
             cut=window.cut and (interruption.reason if interruption else window.cut),
             fault=output.fault,
             no_trace=scratch.trouble(self._scratch.path) or output.no_trace,

@@ -30,6 +30,7 @@ class SaveOrder(NamedTuple):
     # Kind, path, and a tag that tells a launcher's processes apart.
     files: list[tuple[FileKind, str, str]]
     steps: list[int] | None  # None where no agent counted them
+    processes: int  # how many finished a step in the window
     cut: str | None
     fault: str | None  # what went wrong with the profiler; the reason if steps are lacking
     no_trace: str  # the reason to give if `files` holds no trace

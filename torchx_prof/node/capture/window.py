@@ -25,6 +25,7 @@ class TrackedWindow(Window):
         self.position: int | None = None
         self.recorders: set[int] = set()  # the processes that have opened it and not closed it
         self.finished_steps: set[int] = set()
+        self.steppers: set[int] = set()  # the processes that finished a step in it
         self.used_cuda = False
         self.cut: str | None = None  # why it ended early, or did not open
         self.cut_by_exit = False
@@ -58,6 +59,7 @@ class TrackedWindow(Window):
                 self.move_to(WindowState.CLOSING if ending else WindowState.OPEN)
             case protocol.Step():
                 self.finished_steps.add(event.step)
+                self.steppers.add(event.pid)
             case protocol.Closing():
                 self.closing_since = self.closing_since or now
                 self._close()
