@@ -23,9 +23,9 @@ LIGHT = [sys.executable, str(PROGRAMS / "light.py")]
 WAIT_S = 2 * PATIENCE_S
 
 
-def run(*command, code=0, **options):
+def run(*command, code=0, timeout=WAIT_S, **options):
     done = subprocess.run(
-        list(map(os.fspath, command)), capture_output=True, errors="replace", timeout=WAIT_S, **options
+        list(map(os.fspath, command)), capture_output=True, errors="replace", timeout=timeout, **options
     )
     assert code is None or done.returncode == code, f"{done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
