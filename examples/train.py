@@ -11,6 +11,7 @@ from torch import nn
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=20)
+    parser.add_argument("--width", type=int, default=64, help="of the model")
     args = parser.parse_args()
 
     on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
@@ -19,11 +20,12 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
 
-    blocks = [nn.Sequential(nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256)) for _ in range(4)]
+    width, hidden = args.width, 4 * args.width
+    blocks = [nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)) for _ in range(4)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*blocks).to(device))
     optimizer = torch.optim.AdamW(model.parameters())
     for iteration in range(args.iterations):
-        batch = torch.randn(64, 256, device=device)
+        batch = torch.randn(64, width, device=device)
         loss = nn.functional.mse_loss(model(batch), batch)
         loss.backward()
         optimizer.step()

@@ -18,7 +18,7 @@ fi
 gpus=$(python -c 'import torch; print(2 * (torch.cuda.device_count() >= 2))')
 out=prof-runs/demo-$(date +%Y%m%d-%H%M%S)
 LOGLEVEL=WARNING torchx run -s local_cwd prof.component -j 1x2 --gpu "$gpus" --script examples/train.py \
-  --backend "$backend" --steps 10:18 --layers '^\d+$' --out "$out"
+  --backend "$backend" --steps 10:18 --layers '^\d+$' --out "$out" -- --width 256
 echo
 torchx-prof status "$out"
 echo

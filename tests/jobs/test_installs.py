@@ -31,6 +31,7 @@ def venv(folder, borrowed=("torch", "numpy", *TORCH_NEEDS)):
     """A venv with links to this one's copies of some packages, which are too large to install again."""
     run(sys.executable, "-m", "venv", "--without-pip", folder)
     (site,) = folder.glob("lib/python*/site-packages")
+    shutil.copy(ROOT / "tests/support/spare_gc.pth", site)
     for name in borrowed:
         distribution = importlib.metadata.distribution(name)
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
