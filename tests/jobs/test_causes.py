@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import shutil
 import stat
 import sys
 import tempfile
@@ -151,6 +152,16 @@ def test_doctor_gives_a_fix_for_each_failure(bare_cluster):
     ]
     assert "no accounting" in text
     assert text.count("fix:") >= 4
+
+
+def test_an_export_may_outlast_nsyss_session(nsys):
+    """The session is killed 5 s after the program's end, and a large trace takes longer to export."""
+    shutil.copy(shutil.which("sleep"), "nsys-export")
+    slowly = f'[ "$1" != export ] || {Path("nsys-export").absolute()} 8 || exit'
+    Path("nsys").write_text(f'#!/bin/sh\n{slowly}\nexec {nsys} "$@"\n')
+    Path("nsys").chmod(0o755)
+    _, rank = lone_rank(steps="2:5", nsys=Path("nsys").absolute())
+    assert (rank.status, rank.windows[0].steps) == ("complete", [2, 3, 4])
 
 
 def test_a_killed_saver_is_named_and_its_trace_still_reported(nsys):

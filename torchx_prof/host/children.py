@@ -34,6 +34,10 @@ class ChildProcesses:
 
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
+    @property
+    def running(self) -> list[subprocess.Popen[bytes]]:
+        return [child for child in self._children.values() if child.returncode is None]
+
     def start(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
         return self.add(start_shielded(command, **options))
 

@@ -50,6 +50,11 @@ def is_our_child(pid: int) -> bool:
     return _stat(pid, zombies=True)[1:2] == [b"%d" % os.getpid()]
 
 
+def session_of(pid: int) -> int | None:
+    fields = _stat(pid)
+    return int(fields[3]) if fields else None
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(pid)[:1] == [b"T"]
 

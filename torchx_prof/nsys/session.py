@@ -159,7 +159,13 @@ class NsysSession:
         )
 
     def kill(self) -> None:
-        processes.send(processes.nsys_processes(), signal.SIGKILL)
+        """Spares a saver's export or import, which is nsys's program too, unless it has been stopped."""
+        helpers = {
+            child.pid for child in self._children.running if child not in (self._process, self._stopper)
+        }
+        for pid in processes.nsys_processes():
+            if processes.session_of(pid) not in helpers or processes.is_stopped(pid):
+                processes.send([pid], signal.SIGKILL)
         self._process.kill()
 
     def result(self, position: int) -> Path | None:
