@@ -19,6 +19,14 @@ STEP_MARK = re.compile(rf"({KINETO_STEP}|(?:torchx_prof:)?{NVTX_STEP})([0-9]{{1,
 CAPTURE_RANGE = "window"
 CAPTURE_DOMAIN = "torchx_prof"
 
+PHASES = ("data", "forward", "backward", "optimizer", "checkpoint", "gc", "compile")
+# The agent's own marks are ranges whose names begin like this. Readers keep them apart from the program's.
+PHASE_MARK = "torchx_prof:phase "  # then one of PHASES
+SOURCE_MARK = "torchx_prof:at "  # then the program's line that stack samples saw: `train.py:42 in save`
+# Then JSON: `op`, `group`, and where known `ranks` (like `0,8-15`), `bytes` and `peer` (a global rank).
+COMM_MARK = "torchx_prof:comm "
+WAIT_MARK = "torchx_prof:wait"  # the training thread is blocked until such calls end
+
 
 def parse_span(text: str, separator: str) -> range | None:
     """One number or one span; None for anything else. A reversed span is empty, and keeps its bounds."""

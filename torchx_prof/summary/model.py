@@ -104,9 +104,13 @@ class WindowSummary(Struct, kw_only=True, eq=False):
     host: str | None
     origin_ns: int  # the host's Unix time at time 0
     event_count: int
+    # Which of the job's windows this is, and why it was recorded. Whoever loads the summary sets them.
+    index: int = 0
+    origin: str = "planned"
     first_ns: int = 0  # when its first event starts
     dropped_events: int = 0
     repaired_events: int = 0
+    unclosed_ranges: int = 0
     cut_short: str | None = None
     steps: list[StepSpan] = []
     devices: list[Device] = []

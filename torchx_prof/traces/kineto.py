@@ -13,7 +13,17 @@ import numpy as np
 
 from torchx_prof.traces.chunks import Chunks
 from torchx_prof.traces.json_stream import EventStream
-from torchx_prof.traces.model import NONE, Events, GpuEvents, GpuKind, Growing, Numbering, Trace, Unreadable
+from torchx_prof.traces.model import (
+    NONE,
+    Communication,
+    Events,
+    GpuEvents,
+    GpuKind,
+    Growing,
+    Numbering,
+    Trace,
+    Unreadable,
+)
 
 if TYPE_CHECKING:
     from torchx_prof.traces.model import Column
@@ -180,7 +190,7 @@ class _Columns:
 
     def _collective(self, args: _Args) -> int:
         # Disjoint groups can share a name, so the members are part of the identity.
-        return self.collectives[f"{args.group} {args.members}".strip(), str(args.operation)]
+        return self.collectives[(Communication(str(args.operation), f"{args.group} {args.members}".strip()),)]
 
 
 def _is_sound(event: _Event) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -68,6 +68,33 @@ class GpuEvents(Events):
 
 
 @dataclass
+class HostCollectives(Events):
+    """Communication that the host carries out, as gloo does: from the call until it is known to be done."""
+
+    collective: Column  # index into Trace.collectives
+
+
+class Communication(NamedTuple):
+    """What a trace states about one communication call."""
+
+    # allreduce, allgather, reducescatter, alltoall, broadcast, reduce, barrier, send or recv; sendrecv where
+    # the direction is unknown. Any other operation keeps the trace's name for it.
+    operation: str
+    group: str = ""  # equal on all members, and different between groups
+    ranks: tuple[int, ...] = ()  # the members' global ranks
+    size: int | None = None  # the number of members
+    bytes: int | None = None  # of the whole tensor
+    bytes_per_member: int | None = None  # in place of `bytes`, where the trace gives one member's part
+    peer: int | None = None  # a global rank
+    peer_in_group: int | None = None  # in place of `peer`, where the trace counts within the group
+
+
+class GpuModel(NamedTuple):
+    name: str
+    compute_capability: tuple[int, int] | None = None  # of NVIDIA's GPUs only
+
+
+@dataclass
 class DeviceSamples:
     """GPU metrics over time. Each column is (Unix times, values)."""
 
@@ -90,13 +117,22 @@ class Trace:
     rank: int | None = None
     world_size: int | None = None
     host: str | None = None
-    collectives: list[tuple[str, str]] = field(default_factory=list)  # (process group, operation)
+    # Each entry is the calls that one kernel serves: several where they were grouped.
+    collectives: list[tuple[Communication, ...]] = field(default_factory=list)
+    host_collectives: HostCollectives = field(default_factory=lambda: HostCollectives.join([]))
+    # The agent's marks, without their prefixes. They are not among `ranges`, and do not count as events.
+    phases: Events = field(default_factory=lambda: Events.join([]))
+    waits: Events = field(default_factory=lambda: Events.join([]))
+    # The program's own lines, named like `train.py:42 in save`. Where they nest, the innermost counts.
+    sources: Events = field(default_factory=lambda: Events.join([]))
     samples: list[DeviceSamples] = field(default_factory=list)
     dropped_events: int = 0
     repaired_events: int = 0
+    unclosed_ranges: int = 0  # the program's ranges that never ended, and are left out
     cut_short: str | None = None  # why the file ends early
     has_margins: bool = False  # our agent captured it, with parts of the steps around its marks
     gpu_addresses: dict[int, str] = field(default_factory=dict)  # PCI addresses, by CUDA's device number
+    gpu_models: dict[int, GpuModel] = field(default_factory=dict)  # likewise
 
     @property
     def tables(self) -> tuple[Events, ...]:

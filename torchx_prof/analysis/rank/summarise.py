@@ -60,6 +60,7 @@ def _summarise(
         event_count=len(trace),
         dropped_events=trace.dropped_events,
         repaired_events=trace.repaired_events,
+        unclosed_ranges=trace.unclosed_ranges,
         cut_short=trace.cut_short,
     )
     if not len(trace):
@@ -135,7 +136,7 @@ def _collectives(
     for row, index, name, given in zip(
         *(c.tolist() for c in (rows, step[rows], calls.name[rows], stated[rows])), strict=True
     ):
-        group, operation = ("", operations[name]) if given == NONE else trace.collectives[given]
+        operation, group = (operations[name], "") if given == NONE else trace.collectives[given][0][:2]
         series[index, group, operation].append(row)
     duration = calls.duration
     return [
