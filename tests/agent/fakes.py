@@ -99,7 +99,8 @@ def start_agent(scratch, clock, profiler, pid=1, **options):
         mock.patch.object(recorder, "SignalGuard", FakeGuard),
         mock.patch.object(agent, "Channel", OwnChannel),
     ):
-        started = agent.Agent(AgentConfig(str(scratch), **options), lambda: None, clock, lambda *_: profiler)
+        config = AgentConfig(str(scratch), phases=False, **options)
+        started = agent.Agent(config, lambda: None, clock, lambda *_: profiler)
     started.begin()
     return started
 

@@ -23,11 +23,13 @@ from tests.needs import ROOT
 from torchx_prof import Profile, protocol
 from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.node.capture.agent_link import AgentLink
+from torchx_prof.notation import COMM_MARK, PHASE_MARK, SOURCE_MARK, WAIT_MARK
 from torchx_prof.nsys.fit import fit, known_flags
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
 from torchx_prof.rundir.tensor_stats import merge_files
 
 DEADLINE_S = 240
+AGENT_MARKS = (PHASE_MARK, SOURCE_MARK, COMM_MARK, WAIT_MARK)
 ON_ONE_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 
 # `work(i)` leaves a range that says which iteration of the program's own loop a step holds.
@@ -72,10 +74,22 @@ class Range(NamedTuple):
 
 
 class Trace:
-    """The finished ranges of one file, from either backend."""
+    """The finished ranges of one file, from either backend. `own` holds the agent's marks."""
 
-    def __init__(self, ranges):
-        self.ranges = sorted(ranges, key=lambda r: r.start)
+    def __init__(self, ranges, ticks_per_ms):
+        ranges = sorted(ranges, key=lambda r: r.start)
+        self.own = [r for r in ranges if r.name.startswith(AGENT_MARKS)]
+        self.ranges = [r for r in ranges if not r.name.startswith(AGENT_MARKS)]
+        self.ticks_per_ms = ticks_per_ms
+
+    def marked(self, prefix, step):
+        """The agent's marks of one kind that begin in a step, without the prefix, in milliseconds."""
+        mark, scale = dict(self._marks())[step], self.ticks_per_ms
+        return [
+            r._replace(name=r.name[len(prefix) :], start=float(r.start / scale), end=float(r.end / scale))
+            for r in self.own
+            if r.name.startswith(prefix) and mark.start <= r.start < mark.end
+        ]
 
     def crossing(self):
         """Pairs of ranges on one thread that overlap though neither holds the other."""
@@ -112,7 +126,7 @@ class Trace:
 
     def by_process(self):
         pids = {r.pid for _, r in self._marks()}
-        return [Trace(r for r in self.ranges if r.pid == pid) for pid in pids]
+        return [Trace((r for r in self.ranges + self.own if r.pid == pid), self.ticks_per_ms) for pid in pids]
 
 
 def read_kineto(path):
@@ -122,7 +136,7 @@ def read_kineto(path):
 
 def _kineto_trace(path):
     events = [e for e in read_kineto(path)["traceEvents"] if e.get("ph") == "X"]
-    return Trace(Range(e["name"], e["ts"], e["ts"] + e["dur"], e["pid"], e["tid"]) for e in events)
+    return Trace((Range(e["name"], e["ts"], e["ts"] + e["dur"], e["pid"], e["tid"]) for e in events), 1000)
 
 
 def _nsys_trace(nsys, report):
@@ -132,12 +146,12 @@ def _nsys_trace(nsys, report):
         subprocess.run(command, check=True, capture_output=True)
     with contextlib.closing(sqlite3.connect(database)) as connection:
         rows = connection.execute(
-            "SELECT coalesce(text, value), start, end, globalTid >> 24 & 0xFFFFFF FROM NVTX_EVENTS "
-            "LEFT JOIN StringIds ON textId = id "
+            "SELECT coalesce(text, value), start - ifnull(int64Value, 0), end, globalTid >> 24 & 0xFFFFFF "
+            "FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id "
             # nsys gives a range that never ended the session's end.
             "WHERE end < (SELECT stopTime FROM ANALYSIS_DETAILS)"
         )
-        return Trace(Range(*row) for row in rows if row[0])
+        return Trace((Range(*row) for row in rows if row[0]), 10**6)
 
 
 def make_home(folder):

@@ -27,6 +27,7 @@ class AgentConfig(NamedTuple):
     with_flops: bool = False
     cpu_activity: bool = True
     gzip: bool = True
+    phases: bool = True
     layers: str = ""
     tensor_stats: tuple[str, ...] = ()
     adopt: tuple[str, ...] = ()  # further `module:function` callers whose torch profiler becomes ours

@@ -18,6 +18,7 @@ from torchx_prof.agent.hooks.signals import SignalGuard
 from torchx_prof.schedule import NEVER, Schedule, Window, WindowState
 
 if TYPE_CHECKING:
+    from torchx_prof.agent.marks.window_marks import WindowMarks
     from torchx_prof.agent.probes.layers import LayerProbes
 
 _AHEAD = (WindowState.PLANNED, WindowState.OPENING)
@@ -38,6 +39,7 @@ class Recorder:
         # The same backend, kept after a switch-off to wait for a window that it is still closing.
         self._loaded: Backend | None = None
         self._probes: LayerProbes | None = None
+        self._marks: WindowMarks | None = None
         self.schedule = Schedule(Window, None)
         self._windows_added = 0
         self._first = self._step = 0
@@ -208,6 +210,8 @@ class Recorder:
             self.guard.engage()
         if self._probes is not None:
             self._probes.begin_step(self._step)
+        if self._marks is not None:
+            self._marks.begin_step()
         backend.begin_step(self._step)
         self.marking = backend
 
@@ -221,11 +225,15 @@ class Recorder:
             from torchx_prof.agent.probes.layers import LayerProbes
 
             self._probes = LayerProbes(self._config, self._channel, backend)
+        if self._config.phases:
+            from torchx_prof.agent.marks.window_marks import WindowMarks
+
+            self._marks = WindowMarks(backend, self._channel)
         try:
             backend.open(window.id)
         except Unavailable as error:
             self._channel.note(f"window {window.id} is not recorded: {error}")
-            self._remove_probes()
+            self._remove_hooks()
             self._lose(window, str(error))
             return
         window.move_to(WindowState.OPEN)
@@ -258,7 +266,7 @@ class Recorder:
         window.move_to(WindowState.CLOSING)
         self._channel.send(protocol.Closing(window.id))
         try:
-            probes = self._remove_probes()
+            probes = self._remove_hooks()
             self._backend.close(window.id, cut is not None)
             if probes is not None:
                 probes.save(window.id, range(self._first, self._step))
@@ -281,7 +289,10 @@ class Recorder:
         if self._open is None and not self._closing:
             self.guard.release()
 
-    def _remove_probes(self) -> LayerProbes | None:
+    def _remove_hooks(self) -> LayerProbes | None:
+        marks, self._marks = self._marks, None
+        if marks is not None:
+            marks.close()
         probes, self._probes = self._probes, None
         if probes is not None:
             probes.remove()
@@ -292,7 +303,7 @@ class Recorder:
         for window in self.schedule.in_state(*_AHEAD):
             window.move_to(WindowState.LOST)
         with contextlib.suppress(Exception):
-            self._remove_probes()
+            self._remove_hooks()
         if backend is not None:
             with contextlib.suppress(Exception):
                 backend.abandon()
@@ -303,5 +314,8 @@ class Recorder:
         self._lock = threading.RLock()
         self._backend = self._loaded = self.marking = None
         self.schedule = Schedule(Window, None)
-        self._remove_probes()
+        marks, self._marks = self._marks, None
+        if marks is not None:
+            marks.disown()
+        self._remove_hooks()
         self.guard.release_in_child()

@@ -38,6 +38,7 @@ class Profile:
     cpu_activity: bool
     gzip: bool
     adopt: list[str]
+    phases: bool
     layers: str
     tensor_stats: list[str]
     after: str

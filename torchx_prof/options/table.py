@@ -43,6 +43,7 @@ OPTIONS = {
     "cpu_activity": Option(True, values.switch, "torch backend: record CPU operators"),
     "gzip": Option(True, values.switch, "torch backend: compress the traces"),
     "adopt": Option("", values.callers, "torch backend: module:function callers whose profiler becomes ours"),
+    "phases": Option(True, values.switch, "mark phases, source lines and gloo's calls in a window"),
     "layers": Option("", values.pattern, "a regular expression on the names of the modules to probe"),
     "tensor_stats": Option("", values.some_of(*STATISTICS), "statistics to record for those modules"),
     "after": Option("continue", values.one_of("continue", "exit"), "after the last window: continue or exit"),

@@ -38,6 +38,9 @@ class Backend(Protocol):
     def free_range(self, name: str) -> End:
         """Begin a range that may end anywhere."""
 
+    def mark(self, name: str, earlier_ns: int) -> End:
+        """Begin one of the agent's own marks, as of `earlier_ns` ago. Any thread may begin and end it."""
+
     def close(self, window: int, cut: bool) -> None:
         """End the capture, or begin to, and announce its files."""
 

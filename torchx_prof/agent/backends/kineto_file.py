@@ -1,4 +1,4 @@
-"""Turns Kineto's export into the finished trace: checked, with ranges that nest, and compressed.
+"""Turns Kineto's export into the finished trace: checked, with ranges that nest, marked and compressed.
 
 A trace can be larger than the memory that a rank has to spare, so it is patched as text and never parsed.
 """
@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from torchx_prof.agent.backends.kineto_marks import KinetoMarks
 from torchx_prof.notation import KINETO_STEP
 
 _EVENT = (
@@ -52,7 +53,7 @@ def _escaped(match: re.Match[str]) -> str:
     return "".join(f"{_ESCAPE}{unit}" for unit in units)
 
 
-def export(profiler: Any, path: str, unfinished_step: int | None) -> None:
+def export(profiler: Any, path: str, unfinished_step: int | None, marks: KinetoMarks) -> None:
     folder = os.path.dirname(path)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         raw = os.path.join(drafts, "trace.json")
@@ -62,7 +63,7 @@ def export(profiler: Any, path: str, unfinished_step: int | None) -> None:
             raise OSError(f"torch.profiler could not write its trace; is there space in {folder}?")
         draft = os.path.join(drafts, os.path.basename(path))
         with open(raw, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
-            _copy(text, sorted(_edits(text, unfinished_step)), draft)
+            _copy(text, sorted([*_edits(text, unfinished_step), *_added(text, marks)]), draft)
         os.replace(draft, path)
 
 
@@ -97,6 +98,13 @@ def _edits(text: mmap.mmap, unfinished_step: int | None) -> Iterator[_Edit]:
     yield from _uncrossed([event for event in ranges if event not in backward], steps)
     if backward:
         yield from _widened(backward, _find(_NODE, text))
+
+
+def _added(text: mmap.mmap, marks: KinetoMarks) -> Iterator[_Edit]:
+    """Kineto always writes events of its own, so ours go in front of one."""
+    if events := re.search(rb'"traceEvents":\s*\[(?=\s*{)', text):
+        base = re.search(rb'"baseTimeNanoseconds":\s*(\d+)', text)
+        yield (events.end(), events.end()), b"".join(marks.events(int(base[1]) if base else 0))
 
 
 def _find(pattern: re.Pattern[bytes], text: mmap.mmap) -> list[_Event]:

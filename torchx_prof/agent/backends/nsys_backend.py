@@ -92,6 +92,11 @@ class NsysBackend:
     def free_range(self, name: str) -> End:
         return functools.partial(self._nvtx.end, self._nvtx.start(name.encode(errors="replace")))
 
+    def mark(self, name: str, earlier_ns: int) -> End:
+        if self._calls.busy:
+            return lambda: None
+        return self._nvtx.start_mark(name.encode(errors="replace"), earlier_ns)
+
     def close(self, window: int, cut: bool) -> None:
         # A step that did not finish gets no end, so that no reader takes it for a whole one.
         self._step = None

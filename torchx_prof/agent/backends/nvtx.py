@@ -7,6 +7,8 @@ Any number of clients can attach to one tool, so the program's own NVTX is not a
 from __future__ import annotations
 
 import ctypes
+import functools
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -18,7 +20,8 @@ _VERSION = 3
 _CALLBACKS_EXPORT, _VERSION_EXPORT = 1, 3
 _CORE, _DOMAINS = 1, 5
 _TABLE_SIZES = {_CORE: 16, 2: 9, 3: 15, 4: 7, _DOMAINS: 16, 6: 7}
-_REGISTERED_MESSAGE = 3
+_TEXT_MESSAGE, _REGISTERED_MESSAGE = 1, 3
+_INT64_PAYLOAD = 2
 
 _GetTable = CFUNCTYPE(c_int, c_int, POINTER(c_void_p), POINTER(c_uint32))
 _SetVersion = CFUNCTYPE(None, c_uint32)
@@ -37,7 +40,10 @@ class _Attributes(ctypes.Structure):
     _fields_ = (
         ("version", c_uint16),
         ("size", c_uint16),
-        ("category_colour_and_payload", c_uint32 * 7),
+        ("category_and_colour", c_uint32 * 3),
+        ("payload_type", c_int),
+        ("reserved", c_int),
+        ("payload", ctypes.c_int64),
         ("message_type", c_int),
         ("message", c_void_p),
     )
@@ -64,10 +70,28 @@ class Nvtx:
         self.end = self._function(_CORE, 7, None, c_uint64)
         self.push = self._function(_CORE, 9, c_int, c_char_p)
         self.pop = self._function(_CORE, 11, c_int)
+        # These keep the GIL. A thread that gave it up for each mark would wait milliseconds to get it back.
+        self._start_text = self._function(_CORE, 5, c_uint64, c_char_p, kind=ctypes.PYFUNCTYPE)
+        self._start_event = self._function(_CORE, 4, c_uint64, POINTER(_Attributes), kind=ctypes.PYFUNCTYPE)
+        self._end_mark = self._function(_CORE, 7, None, c_uint64, kind=ctypes.PYFUNCTYPE)
         self._start_in = self._function(_DOMAINS, 2, c_uint64, c_void_p, POINTER(_Attributes))
         self._end_in = self._function(_DOMAINS, 3, None, c_void_p, c_uint64)
         self._register = self._function(_DOMAINS, 10, c_void_p, c_void_p, c_char_p)
         self._create_domain = self._function(_DOMAINS, 12, c_void_p, c_char_p)
+
+    def start_mark(self, name: bytes, earlier_ns: int) -> Callable[[], object]:
+        """NVTX cannot begin a range in the past, so `earlier_ns` goes into its payload for the reader."""
+        if not earlier_ns:
+            return functools.partial(self._end_mark, self._start_text(name))
+        attributes = _Attributes(
+            version=_VERSION,
+            size=ctypes.sizeof(_Attributes),
+            payload_type=_INT64_PAYLOAD,
+            payload=earlier_ns,
+            message_type=_TEXT_MESSAGE,
+            message=ctypes.cast(c_char_p(name), c_void_p),
+        )
+        return functools.partial(self._end_mark, self._start_event(attributes))
 
     def start_registered(self, name: str, domain_name: str) -> tuple[int, int]:
         """Start a range of the only kind that nsys compares with its capture range."""
@@ -95,11 +119,11 @@ class Nvtx:
             size[0] = _TABLE_SIZES[module]
         return 1
 
-    def _function(self, module: int, number: int, result: Any, *arguments: Any) -> Any:
+    def _function(self, module: int, number: int, result: Any, *arguments: Any, kind: Any = CFUNCTYPE) -> Any:
         address = self._slots[module][number]
         if not address:
             raise RuntimeError(f"nsys does not provide function {number} of NVTX module {module}")
-        return CFUNCTYPE(result, *arguments)(address)
+        return kind(result, *arguments)(address)
 
 
 def _addresses(slots: Any) -> Any:

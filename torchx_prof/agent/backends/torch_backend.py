@@ -13,6 +13,7 @@ from torchx_prof import protocol
 from torchx_prof.agent import autograd_graph, gpu, live_objects
 from torchx_prof.agent.backends import averages, kineto_file
 from torchx_prof.agent.backends.backend import End, Unavailable
+from torchx_prof.agent.backends.kineto_marks import KinetoMarks
 from torchx_prof.agent.backends.memory_history import MemoryHistory
 from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.config import AgentConfig, launched_as
@@ -44,6 +45,7 @@ class TorchBackend:
         self._profiler: Any = None
         self._tracing_thread: int | None = None
         self._memory = MemoryHistory()
+        self._marks = KinetoMarks()
         self._averages = averages.AveragesLog()
         self._open_ranges: dict[object, Any] = {}
         self._end_step: End | None = None
@@ -95,12 +97,16 @@ class TorchBackend:
 
     nested_range = free_range
 
+    def mark(self, name: str, earlier_ns: int) -> End:
+        return self._marks.begin(name, earlier_ns)
+
     def close(self, window: int, cut: bool) -> None:
         unfinished_step, rank = self._unfinished_step, self._distributed_info()["rank"]
+        marks, self._marks = self._marks, KinetoMarks()
         profiler = self._stop()
         stem = os.path.join(self._config.scratch, f"window{window}.rank{rank}.{os.getpid()}")
         path = f"{stem}.pt.trace.json" + (".gz" if self._config.gzip else "")
-        kineto_file.export(profiler, path, unfinished_step)
+        kineto_file.export(profiler, path, unfinished_step, marks)
         # Under a launcher the whole node shares one set of options.
         follower = launched_as(self._config) and os.environ.get("LOCAL_RANK", "0") != "0"
         if self._config.log_averages and not follower:

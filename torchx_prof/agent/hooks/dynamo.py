@@ -11,6 +11,7 @@ from typing import Any
 from torchx_prof.agent.hooks.imports import after_import
 
 _hidden: set[CodeType] = set()
+_watchers: list[tuple[Callable[[], None], Callable[[], None]]] = []
 
 
 def _no() -> bool:
@@ -35,21 +36,29 @@ def never_compile(function: Callable[..., Any]) -> None:
         after_import("torch._dynamo", lambda dynamo: _skip(dynamo, code))
 
 
-def watch_compiles(begins: Callable[..., None], ends: Callable[..., None]) -> Callable[[], None]:
+def watch_compiles(begins: Callable[[], None], ends: Callable[[], None]) -> Callable[[], None]:
     """Call these around each compilation, until the function that is returned is called."""
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    if handler is None:
-        return lambda: None
-    handler.register_start_callback(begins)
-    handler.register_end_callback(ends)
+    _watchers.append(watcher := (begins, ends))
 
     def unwatch() -> None:
-        # torch._dynamo.reset() forgets all callbacks.
         with contextlib.suppress(ValueError):
-            handler.remove_start_callback(begins)
-            handler.remove_end_callback(ends)
+            _watchers.remove(watcher)
 
     return unwatch
+
+
+def _tell_watchers(handler: Any, method: str, index: int) -> None:
+    """Not a registered callback, which `torch._dynamo.reset()` would forget."""
+    if (run_callbacks := getattr(handler, method, None)) is None:
+        return
+
+    def run_all(*args: Any) -> None:
+        for watcher in list(_watchers):
+            watcher[index]()
+        run_callbacks(*args)
+
+    never_compile(run_all)
+    setattr(handler, method, run_all)
 
 
 def _skip(dynamo: Any, code: CodeType) -> None:
@@ -65,6 +74,9 @@ def _connect(dynamo: Any) -> None:
     tracing = getattr(compiler, "is_dynamo_compiling", None) or getattr(dynamo, "is_compiling", _no)
     frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     swap_callback = getattr(frames, "set_eval_frame", _no_compiler)
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    _tell_watchers(handler, "run_start_callbacks", 0)
+    _tell_watchers(handler, "run_end_callbacks", 1)
 
 
 after_import("torch._dynamo", _connect)

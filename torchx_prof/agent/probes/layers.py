@@ -78,12 +78,12 @@ class LayerProbes:
         self._probes = [Probe(self, layer) for layer in self._matching() if not layer.compiled]
         self._attach()
 
-    def _attach(self, *_: object) -> None:
+    def _attach(self) -> None:
         self._detach()
         for probe in self._probes:
             self._handles += probe.attach()
 
-    def _detach(self, *_: object) -> None:
+    def _detach(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 

@@ -26,6 +26,9 @@ _FRAMEWORK_UPDATES = {
 _FRAMEWORK_CONSTRUCTORS = {"deepspeed.runtime.engine": ["DeepSpeedEngine.__init__"]}
 _NOT_UPDATES = {"torch.distributed.checkpoint.state_dict": ["_init_optim_state"]}
 
+# While a window is open, this wraps each update in its phase.
+wrap_update: Callable[[Any], Any] | None = None
+
 
 class Listener(Protocol):
     def built(self, optimizer: Any) -> None: ...
@@ -85,15 +88,17 @@ class UpdateWatcher:
     def _wrap(self, function: Any, report: Callable[[Any], None] | None, position: int = 0) -> Any:
         """Pass the argument at `position` to `report` after each call that is not inside another."""
         calls, nested = self._calls, self._listener.nested
+        is_update = report in (self._listener.updated, self._listener.framework_updated)
 
         @functools.wraps(function)
         def update(*args: Any, **kwargs: Any) -> Any:
             if dynamo.tracing():
                 return function(*args, **kwargs)
             subject = args[position] if len(args) > position else kwargs.get("optimizer")
+            run = wrap(function) if (wrap := wrap_update) and is_update else function
             calls.append(subject)
             try:
-                result = function(*args, **kwargs)
+                result = run(*args, **kwargs)
             finally:
                 calls.pop()
             if report is not None:
