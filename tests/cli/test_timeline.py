@@ -75,7 +75,7 @@ def test_a_run_without_its_traces_gives_steps_and_collectives(tmp_path, capsys):
     assert len(ends(timeline(run.path, tmp_path / "t.json"), 1, "matmul")) == 5
     shutil.rmtree(run.path / "attempt-0/window-0/traces")
     events = timeline(run.path, tmp_path / "t.json", code=1)
-    assert [len(ends(events, 1, name)) for name in ("step", "AllReduce", "matmul")] == [5, 5, 0]
+    assert [len(ends(events, 1, name)) for name in ("step", "allreduce", "matmul")] == [5, 5, 0]
     assert "Ranks 0-1: only steps and collectives" in capsys.readouterr().err
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from torchx_prof.errors import RunFailed
 
+_INCLUDE_JSON = "--include-json=true"
+
 
 def _install_patterns() -> Iterator[str]:
     for name in ("CUDA_HOME", "CUDA_PATH"):
@@ -74,7 +76,14 @@ def export_sqlite(
     nsys: str, report: Path, database: Path, timeout: float | None = None, tmpdir: Path | None = None
 ) -> None:
     """`database` must be on a local disk: SQLite needs locks."""
-    args = ["export", "--type=sqlite", "--force-overwrite=true", f"--output={database.absolute()}"]
-    output = ask(nsys, *args, str(report.absolute()), timeout=timeout, tmpdir=tmpdir)
+    args = ["--type=sqlite", "--force-overwrite=true", f"--output={database.absolute()}"]
+    args.append(str(report.absolute()))
+    try:
+        # NCCL's groups and sizes are exported only with this flag.
+        output = ask(nsys, "export", _INCLUDE_JSON, *args, timeout=timeout, tmpdir=tmpdir)
+    except RunFailed as error:
+        if _INCLUDE_JSON not in str(error):
+            raise
+        output = ask(nsys, "export", *args, timeout=timeout, tmpdir=tmpdir)  # an older nsys, which lacks it
     if not database.exists():
         raise RunFailed(f"`nsys export` wrote nothing: {gist(output)}")

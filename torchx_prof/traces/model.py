@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 NONE = -1
 # The lane of ranges that belong to the process and not to one thread, so they need not nest.
 PROCESS_LANE = -1
+# A longer list of ranks is damage, and is not built.
+MAX_RANKS = 1 << 20
 
 _Table = TypeVar("_Table", bound="Events")
 
@@ -140,6 +142,16 @@ class Trace:
 
     def __len__(self) -> int:
         return sum(len(table) for table in self.tables)
+
+    def launches_of(self, rows: Column) -> tuple[Column, Column, Column]:
+        """Those of these rows of `gpu` whose call is known, in launch order, with its start and thread."""
+        ties = self.gpu.correlation[rows]
+        calls = self.calls.take(np.isin(self.calls.correlation, ties) & (self.calls.correlation != NONE))
+        calls = calls.take(np.argsort(calls.correlation, kind="stable"))
+        rows = rows[np.isin(ties, calls.correlation)]
+        call = np.searchsorted(calls.correlation, self.gpu.correlation[rows])
+        order = np.argsort(calls.start[call], kind="stable")
+        return rows[order], calls.start[call[order]], calls.lane[call[order]]
 
 
 class Growing(Generic[_Table]):

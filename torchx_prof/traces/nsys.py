@@ -12,17 +12,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchx_prof.traces.database import Database
+from torchx_prof.traces.marks import split_marks
 from torchx_prof.traces.model import (
     NONE,
-    PROCESS_LANE,
     DeviceSamples,
     Events,
     GpuEvents,
     GpuKind,
+    GpuModel,
     Numbering,
     Trace,
     Unreadable,
 )
+from torchx_prof.traces.nccl_ranges import describe_kernels
+from torchx_prof.traces.nsys_ranges import ID_BITS, ID_MASK, NvtxRanges, process_of
 from torchx_prof.traces.samples import read_nsys_samples
 
 if TYPE_CHECKING:
@@ -32,20 +35,10 @@ if TYPE_CHECKING:
 
 SCHEMA_MAJOR = 3
 
-_PUSH_POP, _START_END, _DOMAIN_CREATE = 59, 60, 75
-_OWN_DOMAIN = "torchx_prof"
-_OWN_RANGE = f"{_OWN_DOMAIN}:window"
-# A global id packs a process id and a thread id, 24 bits each.
-_ID_BITS = 24
-_ID_MASK = (1 << _ID_BITS) - 1
 _COPY_KINDS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP", 11: "HtoD", 12: "DtoH", 13: "DtoD"}
 _MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _API_VERSION = re.compile(r"_v\d{4,}$")
-# `emit_nvtx` appends numbers to an operator's name. They are removed, so that its calls add up.
-_CALL_NUMBERS = re.compile(r", (?:seq|op_id|stashed seq) = \d+.*", re.DOTALL)
-_SESSION_SLACK_NS = 10**9
-_LONGEST_SESSION_NS = 10**16
 
 
 def read_nsys(path: Path) -> list[Trace]:
@@ -76,13 +69,12 @@ class _Reader:
         self._database = database
         self._strings: dict[int, str] = dict(database.rows("StringIds", "id", "value"))
         self._names = Numbering()
-        self._has_margins = False
 
     def traces(self) -> list[Trace]:
         gpu, gpu_process = self._gpu()
         calls, call_process = self._calls()
-        ranges, range_process = self._ranges()
-        processes = sorted({*_distinct(gpu_process), *_distinct(call_process), *_distinct(range_process)})
+        nvtx = NvtxRanges(self._database, self._string, self._names)
+        processes = sorted({*_distinct(gpu_process), *_distinct(call_process), *_distinct(nvtx.process)})
         sessions = self._database.rows("TARGET_INFO_SESSION_START_TIME", "utcEpochNs")
         origin = int(sessions[0][0]) if sessions else 0
         hosts = self._database.rows("TARGET_INFO_SYSTEM_ENV", "value", where="name = 'Hostname'")
@@ -93,17 +85,18 @@ class _Reader:
         traces = [
             Trace(
                 "nsys",
-                pid=process & _ID_MASK,
+                pid=process & ID_MASK,
                 names=list(self._names),
                 gpu=gpu.take(gpu_process == process),
                 calls=calls.take(call_process == process),
                 operators=Events.join([]),
-                ranges=ranges.take(range_process == process),
+                ranges=nvtx.events.take(nvtx.process == process),
                 origin_ns=origin,
                 rank=next((environment[name] for name in _RANK_VARIABLES if name in environment), None),
                 world_size=environment.get("WORLD_SIZE"),
                 host=str(hosts[0][0]) if hosts else None,
-                has_margins=self._has_margins,
+                unclosed_ranges=nvtx.count_unclosed(process),
+                has_margins=nvtx.has_margins,
                 gpu_addresses={
                     device: addresses[gpu]
                     for pid, device, gpu in cuda_devices
@@ -112,11 +105,28 @@ class _Reader:
             )
             for process in processes or [0]
         ]
+        models = self._gpu_models()
+        for trace in traces:
+            own = {device: gpu for pid, device, gpu in cuda_devices if pid == trace.pid}
+            # Older exports lack CUDA's numbers. A host's GPUs are then known only if all are alike.
+            if not own and len(set(models.values())) == 1:
+                own = dict.fromkeys(_distinct(trace.gpu.device), min(models))
+            trace.gpu_models = {device: models[gpu] for device, gpu in own.items() if gpu in models}
+            if nvtx.nccl[trace.pid]:
+                describe_kernels(trace, nvtx.nccl[trace.pid])
+        traces = [split_marks(trace) for trace in traces]
         traces[0].samples = read_nsys_samples(self._database, origin, addresses)
         numbers = {pci: device for trace in reversed(traces) for device, pci in trace.gpu_addresses.items()}
         if len(set(numbers.values())) == len(numbers):
             _renumber(traces[0].samples, numbers)
         return traces
+
+    def _gpu_models(self) -> dict[int, GpuModel]:
+        """By nsys's own numbers."""
+        rows = self._database.rows("TARGET_INFO_GPU", "id", "computeMajor", "computeMinor")
+        capabilities = {gpu: (major, minor) for gpu, major, minor in rows if major and minor is not None}
+        names = self._database.rows("TARGET_INFO_GPU", "id", "name")
+        return {gpu: GpuModel(str(name), capabilities.get(gpu)) for gpu, name in names if name}
 
     def _rank_environment(self) -> dict[str, int]:
         """Only these numbers leave the file: its environment may hold secrets."""
@@ -149,7 +159,7 @@ class _Reader:
             start, duration, codes, stream, correlation, device, process = self._database.integers(
                 f"CUPTI_ACTIVITY_KIND_{table}",
                 *("start", "end - start", code, "streamId", f"ifnull(correlationId, {NONE})", "deviceId"),
-                f"ifnull(globalPid, 0) >> {_ID_BITS} & {_ID_MASK}",
+                f"ifnull(globalPid, 0) >> {ID_BITS} & {ID_MASK}",
                 where="end >= start",
             )
             kinds, collectives = np.full(len(start), kind, np.int8), np.full(len(start), NONE, np.int32)
@@ -167,46 +177,7 @@ class _Reader:
             where="end >= start",
         )
         name = self._named(codes, lambda code: _API_VERSION.sub("", self._string(code)))
-        return Events(start, start + duration, name, thread & _ID_MASK, correlation), _process(thread)
-
-    def _ranges(self) -> tuple[Events, Column]:
-        database = self._database
-        text = ["text", *({"textId"} & database.columns_of("NVTX_EVENTS"))]
-        domains = {
-            (thread >> _ID_BITS, domain): self._text(*name)
-            for thread, domain, *name in database.rows(
-                "NVTX_EVENTS", "globalTid", "domainId", *text, where=f"eventType = {_DOMAIN_CREATE}"
-            )
-        }
-        # The agent's NVTX domain shows that it started this capture, which then has margins.
-        self._has_margins = _OWN_DOMAIN in domains.values()
-        finished = f"eventType IN ({_PUSH_POP}, {_START_END}) AND {self._has_ended()}"
-        rows = []
-        numbers: dict[tuple[object, ...], int] = {}
-        for start, end, kind, thread, domain, *name in database.rows(
-            "NVTX_EVENTS", "start", "end", "eventType", "globalTid", "domainId", *text, where=finished
-        ):
-            key = (domains.get((thread >> _ID_BITS, domain)), *name)
-            if key not in numbers:
-                label = _CALL_NUMBERS.sub("", self._text(*name))
-                label = f"{key[0]}:{label}" if key[0] else label
-                numbers[key] = NONE if label == _OWN_RANGE else self._names[label]
-            if numbers[key] != NONE:
-                rows.append((start, end, numbers[key], thread, kind))
-        start, end, name, thread, kind = np.array(rows, np.int64).reshape(-1, 5).T
-        lane = np.where(kind == _START_END, PROCESS_LANE, thread & _ID_MASK)
-        return Events(start, end, name, lane, np.full(len(start), NONE)), _process(thread)
-
-    def _has_ended(self) -> str:
-        """A range that never ended has no end, the session's end, or a time on the host's own clock."""
-        conditions = [f"start > -{_LONGEST_SESSION_NS} AND end BETWEEN start AND {_LONGEST_SESSION_NS}"]
-        if sessions := self._database.rows("ANALYSIS_DETAILS", "startTime", "duration"):
-            host_start, length = (int(max(column)) for column in zip(*sessions, strict=True))
-            conditions.append(f"end != {length} AND end < {max(host_start, length + _SESSION_SLACK_NS)}")
-        return " AND ".join(conditions)
-
-    def _text(self, text: object, registered: int | None = None) -> str:
-        return str(text) if text is not None else self._string(NONE if registered is None else registered)
+        return Events(start, start + duration, name, thread & ID_MASK, correlation), process_of(thread)
 
 
 def _renumber(devices: list[DeviceSamples], cuda_numbers: dict[str, int]) -> None:
@@ -219,10 +190,6 @@ def _renumber(devices: list[DeviceSamples], cuda_numbers: dict[str, int]) -> Non
             samples.device = next(n for n in itertools.count(samples.device) if n not in taken)
             taken.add(samples.device)
     devices.sort(key=lambda samples: samples.device)
-
-
-def _process(global_thread: Column) -> Column:
-    return global_thread >> _ID_BITS & _ID_MASK
 
 
 def _distinct(values: Column) -> list[int]:

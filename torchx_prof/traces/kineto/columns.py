@@ -1,0 +1,162 @@
+"""Collects batches of decoded events as arrays."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+import msgspec
+import numpy as np
+
+from torchx_prof.traces.kineto.events import Event, is_sound, natural, times_of
+from torchx_prof.traces.kineto.stacks import SHORTEST_FRAME_US, source_line
+from torchx_prof.traces.kineto.statements import BACKEND_RANGES, COMMS_OPERATOR, NCCL_RANGE, statement_of
+from torchx_prof.traces.marks import is_programs_range
+from torchx_prof.traces.model import NONE, Events, GpuEvents, GpuKind, Growing, HostCollectives, Numbering
+
+# The capitalised categories are those of PyTorch 1.x.
+_HOST_TABLES = {
+    "cpu_op": "operators",
+    "Operator": "operators",
+    "user_annotation": "ranges",
+    "cuda_runtime": "calls",
+    "cuda_driver": "calls",
+    "Runtime": "calls",
+    "python_function": "sources",
+}
+_GPU_KINDS = {
+    "kernel": GpuKind.KERNEL,
+    "Kernel": GpuKind.KERNEL,
+    "gpu_memcpy": GpuKind.COPY,
+    "Memcpy": GpuKind.COPY,
+    "gpu_memset": GpuKind.MEMSET,
+    "Memset": GpuKind.MEMSET,
+}
+_OTHER_CATEGORIES = {"Trace", "overhead"}
+_BEGIN_END = ("B", "E")
+_COMMS_NAMES = (COMMS_OPERATOR, *BACKEND_RANGES)
+
+
+class Columns:
+    def __init__(self) -> None:
+        self.names = Numbering()
+        self.lanes = Numbering()  # of (pid, tid)
+        self.statements = Numbering()  # of Statement. The `collective` columns point here.
+        self.host = {table: Growing(Events) for table in _HOST_TABLES.values()}
+        self.gpu = Growing(GpuEvents)
+        self.comms = Growing(HostCollectives)  # the host's calls of any communication backend
+        self.unclosed: Counter[int | str] = Counter()  # by pid
+        self.categories: set[str] = set()  # of events with a length
+        self.event_count = 0
+        self.dropped = 0
+        self._edges: list[Event] = []
+
+    @property
+    def from_pytorch(self) -> bool:
+        return not self.categories.isdisjoint([*_HOST_TABLES, *_GPU_KINDS, *_OTHER_CATEGORIES])
+
+    def add(self, batch: list[Event]) -> None:
+        self.event_count += len(batch)
+        by_category: dict[str, list[Event]] = defaultdict(list)
+        for event in batch:
+            if event.dur is not None:
+                by_category[event.cat].append(event)
+            elif event.ph in _BEGIN_END:
+                self._edges.append(event)
+        self.categories.update(by_category)
+        for category, events in by_category.items():
+            if category == "python_function":
+                events = _own_frames(events)
+            if events and (category in _HOST_TABLES or category in _GPU_KINDS):
+                self._add_category(category, events)
+
+    def finish(self) -> None:
+        """Pairs the events that were written as a beginning and an end."""
+        edges, self._edges = [edge for edge in self._edges if is_sound(edge)], []
+        begun: dict[tuple[int | str, int | str], list[Event]] = defaultdict(list)
+        whole = []
+        for edge in sorted(edges, key=lambda edge: edge.ts):
+            stack = begun[edge.pid, edge.tid]
+            if edge.ph == "B":
+                stack.append(edge)
+                continue
+            # An end closes the innermost range, or the one that it names.
+            named = (n for n in reversed(range(len(stack))) if edge.name in ("", stack[n].name))
+            if (position := next(named, None)) is not None:
+                first = stack.pop(position)
+                whole.append(msgspec.structs.replace(first, dur=float(edge.ts - first.ts)))
+        self.add(whole)
+        for stack in begun.values():
+            self._count_unclosed([event for event in stack if _HOST_TABLES.get(event.cat) != "sources"])
+
+    def _count_unclosed(self, events: list[Event]) -> None:
+        self.unclosed.update(
+            event.pid
+            for event in events
+            if is_programs_range(event.name) and not event.name.startswith(BACKEND_RANGES)
+        )
+
+    def _add_category(self, category: str, events: list[Event]) -> None:
+        try:
+            table = self._table(events)
+        except ArithmeticError:
+            sound = [event for event in events if is_sound(event)]
+            self.dropped += len(events) - len(sound)
+            if not sound:
+                return
+            events, table = sound, self._table(sound)
+        if category in _GPU_KINDS:
+            self._add_gpu(_GPU_KINDS[category], events, table)
+            return
+        kind = _HOST_TABLES[category]
+        if kind in ("operators", "ranges"):
+            self._add_comms(events, table)
+        if kind == "ranges" and (unfinished := [e for e in events if e.args.finished is False]):
+            # PyTorch stretches these to the end of the trace.
+            self._count_unclosed(unfinished)
+            table = table.take(np.array([event.args.finished is not False for event in events]))
+        self.host[kind].add(table)
+
+    def _add_gpu(self, kind: GpuKind, events: list[Event], table: Events) -> None:
+        devices = [event.pid if event.args.device is None else event.args.device for event in events]
+        devices = [d if type(d) is int and 0 <= d < 2**31 else (natural(d) or 0) % 2**31 for d in devices]
+        stated = [NONE if e.args.operation is None else self.statements[statement_of(e)] for e in events]
+        self.gpu.add(
+            GpuEvents(
+                **vars(table),
+                kind=np.full(len(events), kind, np.int8),
+                device=np.array(devices, np.int32),
+                collective=np.array(stated, np.int32),
+            )
+        )
+
+    def _add_comms(self, events: list[Event], table: Events) -> None:
+        if not any(name.startswith(_COMMS_NAMES) for name in {event.name for event in events}):
+            return
+        rows = [row for row, event in enumerate(events) if _states_a_call(event)]
+        stated = np.array([self.statements[statement_of(events[row])] for row in rows], np.int32)
+        self.comms.add(HostCollectives(**vars(table.take(np.array(rows, np.int64))), collective=stated))
+
+    def _table(self, events: list[Event]) -> Events:
+        names, lanes = self.names, self.lanes
+        return Events(
+            *times_of(events),
+            np.array([names[event.name] for event in events], np.int32),
+            np.array([lanes[event.pid, event.tid] for event in events], np.int32),
+            np.array([event.args.correlation for event in events], np.int64),
+        )
+
+
+def _states_a_call(event: Event) -> bool:
+    if event.name == COMMS_OPERATOR:
+        return event.args.operation is not None
+    # A host's call that never ended has no length. NCCL's still tells what was launched inside it.
+    return event.name.startswith(NCCL_RANGE if event.args.finished is False else BACKEND_RANGES)
+
+
+def _own_frames(events: list[Event]) -> list[Event]:
+    frames = []
+    for event in events:
+        if (event.dur or 0) >= SHORTEST_FRAME_US and (line := source_line(event.name)):
+            event.name = line
+            frames.append(event)
+    return frames

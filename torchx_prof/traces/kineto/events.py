@@ -1,0 +1,100 @@
+"""The fields that are decoded from each event, and its times in nanoseconds."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from torchx_prof.traces.model import NONE
+
+if TYPE_CHECKING:
+    from torchx_prof.traces.model import Column
+
+# Past this many microseconds a float no longer tells nanoseconds apart.
+_FLOAT_LIMIT_US = 2**43
+_TIME_LIMIT_US = 4 * 10**15
+_NOTHING = msgspec.Raw(b"null")
+
+
+class Args(msgspec.Struct, gc=False, frozen=True):
+    correlation: int = NONE
+    device: Any = None
+    finished: Any = True
+    # Every operator has shapes, and few need them, so they stay undecoded.
+    shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_NOTHING)
+    types: msgspec.Raw = msgspec.field(name="Input type", default=_NOTHING)
+    operation: Any = msgspec.field(name="Collective name", default=None)
+    dtype: Any = None
+    inputs: Any = msgspec.field(name="In msg nelems", default=None)
+    outputs: Any = msgspec.field(name="Out msg nelems", default=None)
+    size: Any = msgspec.field(name="Group size", default=None)
+    group: Any = msgspec.field(name="Process Group Name", default="")
+    members: Any = msgspec.field(name="Process Group Ranks", default="")
+    first_member: Any = msgspec.field(name="Global rank start", default=None)
+    stride: Any = msgspec.field(name="Global rank stride", default=None)
+    source: Any = msgspec.field(name="Src Rank", default=None)
+    target: Any = msgspec.field(name="Dst Rank", default=None)
+
+
+class Event(msgspec.Struct, gc=False):
+    ph: str = ""
+    cat: str = ""
+    name: str = ""
+    pid: int | str = 0
+    tid: int | str = 0
+    ts: int | float = 0
+    dur: float | None = None
+    args: Args = Args()
+
+
+class ExactEvent(Event, gc=False):
+    ts: Decimal = Decimal(0)  # type: ignore[assignment]
+
+
+class FloatsTooCoarse(Exception):
+    """The file has Unix times with a fraction, as PyTorch 2.3 wrote them."""
+
+
+def natural(value: object) -> int | None:
+    """A count or an id, which some writers put in quotes."""
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        value = int(value)
+    return value if type(value) is int and 0 <= value < 2**62 else None
+
+
+def is_sound(event: Event) -> bool:
+    times = (float(event.ts) if isinstance(event.ts, Decimal) else event.ts, event.dur or 0)
+    return all(0 <= time < _TIME_LIMIT_US for time in times) and abs(event.args.correlation) < 2**63
+
+
+def times_of(events: list[Event]) -> tuple[Column, Column]:
+    """Starts and ends. Raises ArithmeticError if an event is not sound."""
+    start = _starts([event.ts for event in events])
+    return start, start + _nanoseconds(np.array([event.dur for event in events], np.float64))
+
+
+def _starts(times: list[Any]) -> Column:
+    if isinstance(times[0], Decimal):
+        _check_range(np.array(times, np.float64))
+        return np.array([int(time * 1000) for time in times], np.int64)
+    values = np.array(times)
+    _check_range(values)
+    if values.dtype.kind == "i":
+        return values * 1000
+    if values.max() >= _FLOAT_LIMIT_US:
+        raise FloatsTooCoarse
+    return _nanoseconds(values)
+
+
+def _nanoseconds(microseconds: Column) -> Column:
+    _check_range(microseconds)
+    whole = np.floor(microseconds)
+    return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
+
+
+def _check_range(microseconds: Column) -> None:
+    if not (microseconds.min() >= 0 and microseconds.max() < _TIME_LIMIT_US):
+        raise OverflowError

@@ -1,0 +1,132 @@
+"""Reads the NVTX ranges of an nsys export."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE, STEP_MARK
+from torchx_prof.traces.marks import is_programs_range
+from torchx_prof.traces.model import NONE, PROCESS_LANE, Events, Numbering
+from torchx_prof.traces.nccl_ranges import NcclRange, is_nccl_range
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torchx_prof.traces.database import Database
+    from torchx_prof.traces.model import Column
+
+# A global id packs a process id and a thread id, 24 bits each.
+ID_BITS = 24
+ID_MASK = (1 << ID_BITS) - 1
+
+_PUSH_POP, _START_END, _DOMAIN_CREATE = 59, 60, 75
+_OWN_RANGE = f"{CAPTURE_DOMAIN}:{CAPTURE_RANGE}"
+# `emit_nvtx` appends numbers to an operator's name. They are removed, so that its calls add up.
+_CALL_NUMBERS = re.compile(r", (?:seq|op_id|stashed seq) = \d+.*", re.DOTALL)
+_SESSION_SLACK_NS = 10**9
+_LONGEST_SESSION_NS = 10**16
+
+
+def process_of(global_thread: Column) -> Column:
+    return global_thread >> ID_BITS & ID_MASK
+
+
+class NvtxRanges:
+    """Those of all processes. `string` looks up one of the export's strings."""
+
+    def __init__(self, database: Database, string: Callable[[int], str], names: Numbering) -> None:
+        self._database, self._string, self._names = database, string, names
+        self._columns = database.columns_of("NVTX_EVENTS")
+        self._text_columns = ["text", *({"textId"} & self._columns)]
+        self._domains = {
+            (thread >> ID_BITS, domain): self._text(*name)
+            for thread, domain, *name in database.rows(
+                "NVTX_EVENTS",
+                "globalTid",
+                "domainId",
+                *self._text_columns,
+                where=f"eventType = {_DOMAIN_CREATE}",
+            )
+        }
+        # The agent's NVTX domain shows that it started this capture, which then has margins.
+        self.has_margins = CAPTURE_DOMAIN in self._domains.values()
+        self.nccl: dict[int, list[NcclRange]] = defaultdict(list)  # by process
+        self._unclosed: dict[int, list[int]] = defaultdict(list)  # their starts, by process
+        is_range, has_ended = f"eventType IN ({_PUSH_POP}, {_START_END})", self._has_ended()
+        self.events, self.process = self._read_finished(f"{is_range} AND {has_ended}")
+        self._read_unclosed(f"{is_range} AND NOT ifnull({has_ended}, 0)")
+
+    def count_unclosed(self, process: int) -> int:
+        """Ranges that began in a margin do not count: the capture's end cuts them, through no fault."""
+        starts = np.array(self._unclosed[process], np.int64)
+        if self.has_margins and len(starts):
+            is_step = np.array([STEP_MARK.fullmatch(name) is not None for name in self._names], bool)
+            if len(steps := self.events.take(is_step[self.events.name])):
+                starts = starts[(starts >= steps.start.min()) & (starts < steps.end.max())]
+        return len(starts)
+
+    def _read_finished(self, where: str) -> tuple[Events, Column]:
+        payload_columns = [column for column in ("jsonText", "jsonTextId") if column in self._columns]
+        columns = (
+            "start",
+            "end",
+            "eventType",
+            "globalTid",
+            "domainId",
+            *self._text_columns,
+            *payload_columns,
+        )
+        text_end = 5 + len(self._text_columns)
+        rows = []
+        known: dict[tuple[object, ...], tuple[int, str | None]] = {}
+        for row in self._database.rows("NVTX_EVENTS", *columns, where=where):
+            start, end, kind, thread, domain = row[:5]
+            key = (self._domains.get((thread >> ID_BITS, domain)), *row[5:text_end])
+            if key not in known:
+                text = _CALL_NUMBERS.sub("", self._text(*row[5:text_end]))
+                label = _label(key[0], text)
+                known[key] = (
+                    NONE if label == _OWN_RANGE else self._names[label],
+                    text if is_nccl_range(text) else None,
+                )
+            number, nccl_name = known[key]
+            if number != NONE:
+                rows.append((start, end, number, thread, kind))
+            if nccl_name:
+                stored = next((value for value in row[text_end:] if value is not None), None)
+                payload = self._string(stored) if isinstance(stored, int) else stored
+                self.nccl[thread >> ID_BITS & ID_MASK].append(
+                    NcclRange(start, end, thread & ID_MASK, nccl_name, payload)
+                )
+        start, end, name, thread, kind = np.array(rows, np.int64).reshape(-1, 5).T
+        lane = np.where(kind == _START_END, PROCESS_LANE, thread & ID_MASK)
+        return Events(start, end, name, lane, np.full(len(start), NONE)), process_of(thread)
+
+    def _read_unclosed(self, where: str) -> None:
+        for start, thread, domain, *name in self._database.rows(
+            "NVTX_EVENTS", "start", "globalTid", "domainId", *self._text_columns, where=where
+        ):
+            label = _label(self._domains.get((thread >> ID_BITS, domain)), self._text(*name))
+            if label != _OWN_RANGE and is_programs_range(label):
+                self._unclosed[thread >> ID_BITS & ID_MASK].append(start)
+
+    def _has_ended(self) -> str:
+        """A range that never ended has no end, the session's end, or a time on the host's own clock."""
+        conditions = [f"start > -{_LONGEST_SESSION_NS} AND end BETWEEN start AND {_LONGEST_SESSION_NS}"]
+        if sessions := self._database.rows("ANALYSIS_DETAILS", "startTime", "duration"):
+            host_start, length = (int(max(column)) for column in zip(*sessions, strict=True))
+            conditions.append(f"end != {length} AND end < {max(host_start, length + _SESSION_SLACK_NS)}")
+        return " AND ".join(conditions)
+
+    def _text(self, text: object, registered: int | None = None) -> str:
+        return str(text) if text is not None else self._string(NONE if registered is None else registered)
+
+
+def _label(domain: str | None, text: str) -> str:
+    """The agent's marks may carry its domain's name already."""
+    has_prefix = domain == CAPTURE_DOMAIN and text.startswith(f"{domain}:")
+    return f"{domain}:{text}" if domain and not has_prefix else text
