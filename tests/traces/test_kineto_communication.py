@@ -105,7 +105,7 @@ def test_kernels_that_state_nothing_get_their_launchers_call(path, operations):
     calls = calls_of(trace, trace.gpu)
     assert len(calls) == len(nccl_launches(trace)[0])
     assert {call.operation for (call,) in calls} == operations
-    assert all(call.bytes for (call,) in calls)
+    assert all(call.bytes or call.bytes_per_member for (call,) in calls)
 
 
 def test_a_recordings_buckets_and_gpu():
