@@ -94,3 +94,23 @@ def test_a_bad_filter_writes_nothing(tmp_path, capsys, option, message):
     assert main(["timeline", str(job), "-o", str(tmp_path / "t.json"), option]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "t.json").exists()
+
+
+def test_the_agents_marks_have_tracks_of_their_own(tmp_path):
+    trace = Kineto(0).step(0, 0, 10).step(1, 10, 10).range("torchx_prof:phase data", 0, 2)
+    trace.range("torchx_prof:phase forward", 10, 8).range("torchx_prof:phase gc", 11, 2)
+    trace.range("torchx_prof:at train.py:3 in main", 5, 10).range("torchx_prof:wait", 14, 2)
+    trace.range('torchx_prof:comm {"op":"send","peer":2}', 12, 3).range(
+        'torchx_prof:comm {"op":"barrier"}', 13, 3
+    )
+    events = timeline(trace.write(tmp_path / "in.json"), tmp_path / "t.json", "--steps", "1")
+    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert [(tracks[event["tid"]], event["name"]) for event in events if event["ph"] == "X"] == [
+        ("steps", "step 1"),
+        ("phases", "forward"),
+        ("phases", "gc"),
+        ("source lines", "train.py:3 in main"),
+        ("host communication", "send to rank 2"),
+        ("host communication (2)", "barrier"),
+        ("waits for communication", "wait"),
+    ]

@@ -33,11 +33,15 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attempt", type=int, metavar="N", help="of a run folder (default: the latest with data)"
     )
+    parser.add_argument("--window", type=int, metavar="N", help="only this window, from 0 (default: all)")
+    parser.add_argument(
+        "--step-range", metavar="REGEX", help="the ranges that mark steps, in place of the usual marks"
+    )
     parser.add_argument(
         "--nsys", metavar="PATH", help="the nsys that exports .nsys-rep files (default: search)"
     )
     parser.add_argument(
-        "--comm-kernels", metavar="REGEX", help="communication kernels besides NCCL's and RCCL's"
+        "--comm-kernels", metavar="REGEX", help="communication kernels besides the known ones"
     )
     parser.add_argument(
         "--jobs",
@@ -57,6 +61,8 @@ def load(paths: list[str], args: argparse.Namespace) -> Report:
         return load_report(
             *paths,
             attempt=args.attempt,
+            window=args.window,
+            step_range=args.step_range,
             nsys=args.nsys,
             comm_kernels=args.comm_kernels,
             jobs=args.jobs,

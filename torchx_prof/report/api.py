@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ import msgspec
 from torchx_prof.errors import BadInput
 from torchx_prof.report.load.loose_files import load_files
 from torchx_prof.report.load.reading import Progress, Reader
+from torchx_prof.report.load.recordings import place_in_run
 from torchx_prof.report.load.trace_file import ReadOptions
 from torchx_prof.report.model import ReportModel
 from torchx_prof.report.render.json_documents import encode_json, report_document
 from torchx_prof.rundir.folder import RunDir
+
+_Path = str | os.PathLike[str]
 
 
 class Report(ReportModel):
@@ -44,8 +48,10 @@ class Report(ReportModel):
 
 
 def load_report(
-    *paths: str | os.PathLike[str],
+    *paths: _Path | Iterable[_Path],
     attempt: int | None = None,
+    window: int | None = None,
+    step_range: str | None = None,
     nsys: str | None = None,
     comm_kernels: str | None = None,
     jobs: int = 1,
@@ -56,37 +62,61 @@ def load_report(
     A file that cannot be read gets a status in the report, and raises nothing.
 
     Args:
+        paths: one or several, or a list of them.
         attempt: of a run folder; by default the latest that has data.
+        window: the number of the only window to report on; by default all.
+        step_range: a regular expression for the ranges that mark steps, in place of the usual marks.
         nsys: the program that exports `.nsys-rep` files; by default it is searched for.
-        comm_kernels: a regular expression for communication kernels besides NCCL's and RCCL's.
+        comm_kernels: a regular expression for communication kernels besides the known ones.
         jobs: how many processes may read traces at once.
         progress: called with the number of files read so far, and the number of all.
     """
-    given = [Path(path) for path in paths]
-    if not given:
-        raise BadInput("There is nothing to report on. Give a run folder or trace files.")
-    for path, spelled in zip(given, paths, strict=True):
-        if not os.fspath(spelled) or not (os.path.isfile(path) or os.path.isdir(path)):
-            raise BadInput(
-                f"{os.fspath(spelled)!r} is not a file or a folder. Give a run folder or trace files."
-            )
+    given = _checked_paths(paths)
     if jobs < 1:
         raise BadInput(f"--jobs is {jobs}. Give 1 or more.")
-    reader = Reader(ReadOptions(_checked_nsys(nsys), _pattern(comm_kernels)), jobs, progress)
-    runs = [run for run in map(RunDir, given) if run.holds_run()]
-    if runs and len(given) > 1:
-        raise BadInput(
-            f"{runs[0].path} is a run folder. Give it alone, or compare two with `torchx-prof diff`."
-        )
-    if runs:
+    if window is not None and not isinstance(window, int):
+        raise BadInput(f"--window is {window!r}. Give a window's number, such as 0.")
+    patterns = _pattern("--comm-kernels", comm_kernels), _pattern("--step-range", step_range)
+    reader = Reader(ReadOptions(_checked_nsys(nsys), *patterns), jobs, progress)
+    if len(given) == 1 and (place := place_in_run(given[0])):
         from torchx_prof.report.load.run_folder import load_run
 
-        return Report(load_run(runs[0], attempt, reader))
+        attempt = _agreed("attempt", attempt, place.attempt, given[0])
+        return Report(load_run(place.run, attempt, reader, _agreed("window", window, place.window, given[0])))
+    if runs := [path for path in given if RunDir(path).holds_run()]:
+        raise BadInput(f"{runs[0]} is a run folder. Give it alone, or compare two with `torchx-prof diff`.")
     if attempt is not None:
         raise BadInput(
             f"--attempt {attempt} needs a run folder, and {given[0]} has no run.json. Leave it out."
         )
-    return Report(load_files(given, reader))
+    return Report(load_files(given, reader, window))
+
+
+def _checked_paths(arguments: Iterable[_Path | Iterable[_Path]]) -> list[Path]:
+    fix = "Give a run folder or trace files."
+    paths: list[object] = []
+    for argument in arguments:
+        if isinstance(argument, Iterable) and not isinstance(argument, (str, bytes, os.PathLike)):
+            paths += argument
+        else:
+            paths.append(argument)
+    if not paths:
+        raise BadInput(f"There is nothing to report on. {fix}")
+    checked = []
+    for path in paths:
+        spelled = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(spelled, str) or not (os.path.isfile(spelled) or os.path.isdir(spelled)):
+            raise BadInput(f"{spelled!r} is not a file or a folder. {fix}")
+        checked.append(Path(spelled))
+    return checked
+
+
+def _agreed(option: str, asked: int | None, of_folder: int | None, folder: Path) -> int | None:
+    if None not in (asked, of_folder) and asked != of_folder:
+        raise BadInput(
+            f"--{option} is {asked}, and {folder} is of {option} {of_folder}. Leave the option out."
+        )
+    return asked if of_folder is None else of_folder
 
 
 def _checked_nsys(nsys: str | None) -> str | None:
@@ -99,10 +129,8 @@ def _checked_nsys(nsys: str | None) -> str | None:
     return found
 
 
-def _pattern(text: str | None) -> re.Pattern[str] | None:
+def _pattern(flag: str, text: str | None) -> re.Pattern[str] | None:
     try:
         return re.compile(text) if text else None
     except (re.error, OverflowError, RecursionError) as error:
-        raise BadInput(
-            f"--comm-kernels {text!r} is not a regular expression ({error}). Try 'name1|name2'."
-        ) from None
+        raise BadInput(f"{flag} {text!r} is not a regular expression ({error}). Try 'name1|name2'.") from None

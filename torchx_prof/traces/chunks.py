@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import codecs
+import itertools
+import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from torchx_prof.traces.model import Unreadable
 
 # Small enough for a piece and its decoded events to stay in the cache, and for malloc to reuse its memory.
 CHUNK_BYTES = 120 << 10
+# Real traces unpack to 10 to 30 times their size. Up to the allowance, any ratio is harmless.
+MAX_GZIP_RATIO = 150
+GZIP_ALLOWANCE_BYTES = 64 << 20
+MAX_WHOLE_BYTES = 256 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
@@ -25,7 +34,15 @@ class Chunks:
             gzipped = file.read(2) == _GZIP_MAGIC
             file.seek(0)
             if gzipped:
-                yield from self._unpack(iter(lambda: file.read(self._size // 8 + 1), b""))
+                unpacked = 0
+                for chunk in self._unpack(iter(lambda: file.read(self._size // 8 + 1), b"")):
+                    unpacked += len(chunk)
+                    if unpacked > GZIP_ALLOWANCE_BYTES and unpacked > MAX_GZIP_RATIO * file.tell():
+                        raise Unreadable(
+                            f"its gzip data expands past the limit of {GZIP_ALLOWANCE_BYTES >> 20} MiB and "
+                            f"{MAX_GZIP_RATIO} times its size; if you trust it, unpack it with gunzip"
+                        )
+                    yield chunk
             else:
                 yield from iter(lambda: file.read(self._size), b"")
 
@@ -45,3 +62,27 @@ class Chunks:
             self.damage = f"its gzip data is damaged ({error})"
         else:
             self.damage = None if member.eof else "its gzip data ends early"
+
+
+def read_whole(path: Path) -> bytes:
+    """For files that are decoded in one piece, such as summaries. Raises Unreadable for damage too."""
+    chunks, data = Chunks(path), bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) > MAX_WHOLE_BYTES:
+            raise Unreadable(
+                f"it expands past the limit of {MAX_WHOLE_BYTES >> 20} MiB; give the trace itself"
+            )
+    if chunks.damage:
+        raise Unreadable(f"{chunks.damage}; copy it again")
+    return bytes(data)
+
+
+def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """JSON without a byte order mark, in whichever encoding an editor or a shell saved it."""
+    rest = iter(chunks)
+    first = next(rest, b"")
+    encoding, whole = json.detect_encoding(first), itertools.chain([first], rest)
+    if encoding == "utf-8":
+        return whole
+    return (text.encode() for text in codecs.iterdecode(whole, encoding, "replace"))

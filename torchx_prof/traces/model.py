@@ -18,6 +18,8 @@ NONE = -1
 PROCESS_LANE = -1
 # A longer list of ranks is damage, and is not built.
 MAX_RANKS = 1 << 20
+# The tracks of our own timelines have ids from here on, which no thread of a real process has.
+TIMELINE_FIRST_THREAD = 10_000_000
 
 _Table = TypeVar("_Table", bound="Events")
 
@@ -132,6 +134,7 @@ class Trace:
     repaired_events: int = 0
     unclosed_ranges: int = 0  # the program's ranges that never ended, and are left out
     cut_short: str | None = None  # why the file ends early
+    caveats: list[str] = field(default_factory=list)  # what the file holds that is read only in part
     has_margins: bool = False  # our agent captured it, with parts of the steps around its marks
     gpu_addresses: dict[int, str] = field(default_factory=dict)  # PCI addresses, by CUDA's device number
     gpu_models: dict[int, GpuModel] = field(default_factory=dict)  # likewise

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from torchx_prof.rundir import nvml_file
-from torchx_prof.traces.chunks import Chunks
+from torchx_prof.traces.chunks import read_whole
 from torchx_prof.traces.model import DeviceSamples, Unreadable
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class _Version(msgspec.Struct):
 
 def read_nvml_samples(path: Path) -> list[DeviceSamples]:
     try:
-        data = b"".join(Chunks(path))
+        data = read_whole(path)
         version = msgspec.json.decode(data, type=_Version).format
         if version > nvml_file.FORMAT:
             raise Unreadable(

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchx_prof.analysis.job.model import Rank
-from torchx_prof.errors import RunFailed
+from torchx_prof.analysis.units import plural, shortened
+from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.report.load.trace_file import Reading, ReadOptions, read_file
+from torchx_prof.report.load.window_numbers import step_numbers
 from torchx_prof.summary.model import WindowSummary
 
 Progress = Callable[[int, int], None]
@@ -58,6 +60,33 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0
+
+
+def review_readings(readings: list[Reading], options: ReadOptions) -> list[str]:
+    """Notes on the files, and on the options that they could not follow. Raises if no step range matched."""
+    notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
+    with_events = [reading for reading in readings if any(window.event_count for window in reading.windows)]
+    traces = [reading for reading in with_events if not reading.is_summary]
+    if len(traces) < len(with_events):
+        notes += [
+            f"{flag} does not apply to windows whose trace could not be read."
+            for flag in options.needs_traces
+        ]
+    if not (options.step_range and with_events):
+        return notes
+    flag = f"--step-range {options.step_range.pattern!r}"
+    if not traces:
+        raise BadInput(f"{flag} needs the traces, and only summaries could be read. Leave it out.")
+    unmatched = [reading for reading in traces if not any(map(step_numbers, reading.windows))]
+    if len(unmatched) == len(traces):
+        names = ", ".join(repr(shortened(name)) for name in traces[0].range_names)
+        fix = f"Choose among names such as {names}" if names else "There are none; leave it out"
+        raise BadInput(f"{flag} matches no range or operator. {fix}.")
+    if unmatched:
+        notes.append(
+            f"{flag} matches nothing in {plural(len(unmatched), 'file')}, such as {unmatched[0].path.name}."
+        )
+    return notes
 
 
 def add_window(rank: Rank, window: WindowSummary, name: str) -> None:

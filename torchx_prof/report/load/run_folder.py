@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.errors import BadInput
-from torchx_prof.report.load.reading import Reader, add_problem, add_window
+from torchx_prof.report.load.reading import Reader, add_problem, add_window, review_readings
 from torchx_prof.report.load.trace_file import Reading
+from torchx_prof.report.load.window_numbers import check_window
 from torchx_prof.report.model import LoadedJob
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
@@ -36,17 +37,20 @@ class _Part:
         return self.status.steps or (None if unknown else [])
 
 
-def load_run(run: RunDir, attempt: int | None, reader: Reader) -> LoadedJob:
-    attempt, statuses, notes = _choose_attempt(run, attempt)
+def load_run(run: RunDir, attempt: int | None, reader: Reader, index: int | None = None) -> LoadedJob:
+    """`index` keeps only that window."""
+    attempt, statuses, notes = _choose_attempt(run, attempt, index)
     loaded = LoadedJob(
         str(run.manifest.get("name") or run.path.resolve().name), [], notes=notes, attempt=attempt
     )
     loaded.running = any(status.state != "ended" for status in statuses)
-    reread = reader.options.comm_kernels is not None
+    if index is not None:
+        check_window(index, {window.index for status in statuses for window in status.windows}, loaded.name)
+        statuses = [_of_window(status, index) for status in statuses]
+    reread = bool(reader.options.needs_traces)
     parts = [_Part(s.rank, window, _kinds_to_try(window, reread)) for s in statuses for window in s.windows]
     _read_parts(run, parts, reader)
-    if reader.options.comm_kernels and any(r.is_summary for part in parts for r in part.readings):
-        loaded.notes.append("--comm-kernels does not apply to windows whose trace could not be read.")
+    loaded.notes += review_readings([reading for part in parts for reading in part.readings], reader.options)
     parts_of: dict[int, list[_Part]] = defaultdict(list)
     for part in parts:
         parts_of[part.task].append(part)
@@ -57,6 +61,17 @@ def load_run(run: RunDir, attempt: int | None, reader: Reader) -> LoadedJob:
     return loaded
 
 
+def _of_window(status: RankStatus, index: int) -> RankStatus:
+    """The rank's status, as if it had been asked for this window alone."""
+    if windows := [window for window in status.windows if window.index == index]:
+        return replace(status, status=windows[0].status, reason=windows[0].reason, windows=windows)
+    if status.status in ("not_profiled", "missing", "unreadable"):
+        return replace(status, windows=[])
+    if status.state != "ended" and not status.settled:
+        return replace(status, status="pending", reason=f"window {index} is not saved yet", windows=[])
+    return replace(status, status="missing", reason=f"it did not record window {index}", windows=[])
+
+
 def _kinds_to_try(window: WindowStatus, reread: bool) -> list[FileKind]:
     """Summaries come last if the traces must be read again, or if some processes have none yet."""
     kinds: list[FileKind] = ["summary", "sqlite", "trace"]
@@ -65,7 +80,9 @@ def _kinds_to_try(window: WindowStatus, reread: bool) -> list[FileKind]:
     return [kind for kind in kinds if window.paths(kind)]
 
 
-def _choose_attempt(run: RunDir, asked: int | None) -> tuple[int, list[RankStatus], list[str]]:
+def _choose_attempt(
+    run: RunDir, asked: int | None, index: int | None
+) -> tuple[int, list[RankStatus], list[str]]:
     numbers = run.attempts()
     if asked is not None:
         if asked not in numbers:
@@ -73,8 +90,12 @@ def _choose_attempt(run: RunDir, asked: int | None) -> tuple[int, list[RankStatu
         return asked, run.attempt(asked).statuses(), []
     for number in reversed(numbers):
         statuses = run.attempt(number).statuses()
-        if any(window.files and window.status != "empty" for status in statuses for window in status.windows):
-            note = f"This is attempt {number}; attempt {numbers[-1]} has no data. Choose with --attempt."
+        windows = (
+            window for status in statuses for window in status.windows if index in (None, window.index)
+        )
+        if any(window.files and window.status != "empty" for window in windows):
+            lacking = "no data" if index is None else f"no data of window {index}"
+            note = f"This is attempt {number}; attempt {numbers[-1]} has {lacking}. Choose with --attempt."
             return number, statuses, [] if number == numbers[-1] else [note]
     return run.attempt().number, run.attempt().statuses(), []
 
@@ -112,6 +133,7 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
     for part, windows in zip(parts, found, strict=True):
         paths = [run.path / path for path in part.status.paths("sqlite") or part.status.paths("trace")]
         for reading, window in windows:
+            window.index = part.status.index
             if window.event_count or not is_launcher:
                 name = (
                     str(reading.path.relative_to(run.path))

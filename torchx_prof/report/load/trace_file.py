@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchx_prof.analysis.rank.margins import without_margins
+from torchx_prof.analysis.rank.step_ranges import longest_ranges, with_step_ranges
 from torchx_prof.analysis.rank.summarise import summarise
+from torchx_prof.analysis.units import plural
 from torchx_prof.errors import RunFailed
 from torchx_prof.summary import file as summary_file
 from torchx_prof.summary.model import WindowSummary
@@ -16,6 +20,7 @@ from torchx_prof.traces.model import Trace, Unreadable
 
 _SQLITE_MAGIC = b"SQLite format 3\0"
 _OPENING_BYTES = 64
+_RANGES_TO_OFFER = 6
 _NSYS_MAGIC = b"NVIDIA Tegra Profiler Report"
 
 
@@ -23,6 +28,13 @@ _NSYS_MAGIC = b"NVIDIA Tegra Profiler Report"
 class ReadOptions:
     nsys: str | None = None
     comm_kernels: re.Pattern[str] | None = None
+    step_range: re.Pattern[str] | None = None
+
+    @property
+    def needs_traces(self) -> list[str]:
+        """The options that a stored summary cannot follow."""
+        flags = {"--comm-kernels": self.comm_kernels, "--step-range": self.step_range}
+        return [flag for flag, pattern in flags.items() if pattern]
 
 
 @dataclass
@@ -34,6 +46,8 @@ class Reading:
     status: str = "complete"
     reason: str | None = None
     is_summary: bool = False
+    notes: list[str] = field(default_factory=list)
+    range_names: list[str] = field(default_factory=list)  # to choose from, for `step_range`
 
 
 def opening_of(path: Path) -> bytes:
@@ -56,7 +70,7 @@ def read_traces(path: Path, nsys: str | None = None) -> list[Trace]:
         return read_nsys(path)
     if opening.startswith(_NSYS_MAGIC):
         return _read_nsys_report(path, nsys)
-    if opening.lstrip()[:1] in (b"{", b"["):
+    if opening.decode(json.detect_encoding(opening), "ignore").lstrip()[:1] in ("{", "["):
         from torchx_prof.traces.kineto import read_kineto
 
         return read_kineto(path)
@@ -83,6 +97,21 @@ def _read_nsys_report(path: Path, nsys: str | None) -> list[Trace]:
         return read_nsys(database)
 
 
+def _summarise_traces(reading: Reading, finished: list[int] | None, options: ReadOptions) -> None:
+    traces = read_traces(reading.path, options.nsys)
+    reading.notes = list(traces[0].caveats)
+    if options.step_range:
+        # The margins and the finished steps are known by the marks that are about to go.
+        traces = [replace(trace, has_margins=False) for trace in without_margins(traces, finished)]
+        reading.range_names, finished = longest_ranges(traces, _RANGES_TO_OFFER), None
+        traces = [with_step_ranges(trace, options.step_range) for trace in traces]
+    reading.windows = summarise(traces, finished, options.comm_kernels)
+    if traces[0].source == "kineto" and len(reading.windows) > 1:
+        reading.notes.append(
+            f"{reading.path.name} is a merged trace: each of its processes counts as a rank."
+        )
+
+
 def read_file(path: Path, finished: list[int] | None, options: ReadOptions) -> Reading:
     reading = Reading(path)
     try:
@@ -98,7 +127,7 @@ def read_file(path: Path, finished: list[int] | None, options: ReadOptions) -> R
                 if window.source == "nsys" or window.rank is None:
                     window.rank = summary.rank
         else:
-            reading.windows = summarise(read_traces(path, options.nsys), finished, options.comm_kernels)
+            _summarise_traces(reading, finished, options)
     except FileNotFoundError:
         return Reading(path, [], "missing", f"{path.name} is not there")
     except (Unreadable, OSError) as error:
@@ -106,6 +135,9 @@ def read_file(path: Path, finished: list[int] | None, options: ReadOptions) -> R
     has_events = any(window.event_count for window in reading.windows)
     if cut := reading.windows[0].cut_short:
         reading.status, reading.reason = "partial" if has_events else "unreadable", f"{path.name}: {cut}"
+    elif not has_events and (dropped := reading.windows[0].dropped_events):
+        reason = f"{plural(dropped, 'event')} with values that cannot be read, and no others"
+        reading.status, reading.reason = "unreadable", f"{path.name} holds {reason}"
     elif not has_events:
         reading.status, reading.reason = "empty", f"{path.name} holds no events"
     return reading

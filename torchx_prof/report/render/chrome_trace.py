@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from torchx_prof.traces.model import NONE, Events, Numbering
+from torchx_prof.traces.model import NONE, TIMELINE_FIRST_THREAD, Events, Numbering
 
 if TYPE_CHECKING:
     from torchx_prof.traces.model import Column
@@ -58,7 +58,7 @@ class ChromeTrace:
     def _track(self, rank: int, label: str) -> int:
         is_new = (rank, label) not in self._tracks
         # Perfetto takes a thread with a process's id for that process's main thread.
-        thread = self._tracks[rank, label] + 10_000_000
+        thread = self._tracks[rank, label] + TIMELINE_FIRST_THREAD
         if is_new:
             self._describe(rank, thread, "thread", label, thread)
         return thread
@@ -97,3 +97,16 @@ def rows_without_overlap(events: _Table) -> list[_Table]:
         row[index] = number = heapq.heappop(free) if free else len(busy)
         heapq.heappush(busy, (end, number))
     return [events.take(row == number) for number in range(row.max() + 1)]
+
+
+def nested_rows(events: _Table) -> list[_Table]:
+    """One row where the events nest, as one thread's calls do."""
+    events = events.take(np.lexsort((-events.end, events.start)))
+    open_until: list[int] = []
+    for start, end in zip(events.start.tolist(), events.end.tolist(), strict=True):
+        while open_until and open_until[-1] <= start:
+            open_until.pop()
+        if open_until and end > open_until[-1]:
+            return rows_without_overlap(events)
+        open_until.append(end)
+    return [events] if len(events) else []

@@ -19,9 +19,9 @@ from torchx_prof.analysis.units import number_list
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.notation import NVTX_STEP
 from torchx_prof.report.load.trace_file import read_traces
-from torchx_prof.report.render.chrome_trace import ChromeTrace, rows_without_overlap
+from torchx_prof.report.render.chrome_trace import ChromeTrace, nested_rows, rows_without_overlap
 from torchx_prof.report.render.output import writing
-from torchx_prof.traces.model import NONE, PROCESS_LANE, Events, GpuKind, Trace, Unreadable
+from torchx_prof.traces.model import NONE, PROCESS_LANE, Communication, Events, GpuKind, Trace, Unreadable
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.model import Rank
@@ -185,15 +185,48 @@ def _write_collectives(chrome: ChromeTrace, part: _Part) -> None:
 
 
 def _write_rows(
-    chrome: ChromeTrace, part: _Part, track: str, category: str, events: Events, names: list[str]
+    chrome: ChromeTrace,
+    part: _Part,
+    track: str,
+    category: str,
+    events: Events,
+    names: list[str],
+    nest: bool = False,
 ) -> None:
-    for number, row in enumerate(rows_without_overlap(events)):
+    for number, row in enumerate(nested_rows(events) if nest else rows_without_overlap(events)):
         chrome.slices(
             part.number, f"{track} ({number + 1})" if number else track, category, part.moved(row), names
         )
 
 
+def _write_marks(chrome: ChromeTrace, part: _Part, trace: Trace) -> None:
+    def shown(events: Events) -> Events:
+        # A program's outer frames and long phases begin before the chosen steps do.
+        steps = part.steps()
+        following = np.searchsorted(steps.end, events.start, "right").clip(max=len(steps) - 1)
+        inside = (events.start < steps.end[following]) & (events.end > steps.start[following])
+        return events.take(inside) if part.filtered else events
+
+    _write_rows(chrome, part, "phases", "phase", shown(trace.phases), trace.names, nest=True)
+    lanes = sorted(set(trace.sources.lane.tolist()))
+    for lane in lanes:
+        track = "source lines" if len(lanes) == 1 else f"source lines of thread {lane}"
+        own = shown(trace.sources.take(trace.sources.lane == lane))
+        _write_rows(chrome, part, track, "source", own, trace.names, nest=True)
+    calls = replace(trace.host_collectives, name=trace.host_collectives.collective)
+    labels = [" + ".join(map(_label, served)) for served in trace.collectives]
+    _write_rows(chrome, part, "host communication", "communication", shown(calls), labels)
+    _write_rows(chrome, part, "waits for communication", "wait", shown(trace.waits), trace.names, nest=True)
+
+
+def _label(call: Communication) -> str:
+    if call.peer is None:
+        return call.operation
+    return f"{call.operation} {'from' if call.operation == 'recv' else 'to'} rank {call.peer}"
+
+
 def _write_trace(chrome: ChromeTrace, part: _Part, trace: Trace, serial: int) -> None:
+    _write_marks(chrome, part, trace)
     gpu = tie_to_calls(trace.gpu, trace.calls)
     gpu = gpu.take(part.holds(gpu.launch))
     # Arrows need ids that no other rank or window uses, and only calls that launched something get one.

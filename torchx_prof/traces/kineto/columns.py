@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 
 import msgspec
@@ -21,6 +22,10 @@ _HOST_TABLES = {
     "cuda_runtime": "calls",
     "cuda_driver": "calls",
     "Runtime": "calls",
+    "xpu_runtime": "calls",
+    "xpu_driver": "calls",
+    "privateuse1_runtime": "calls",
+    "privateuse1_driver": "calls",
     "python_function": "sources",
 }
 _GPU_KINDS = {
@@ -31,7 +36,7 @@ _GPU_KINDS = {
     "gpu_memset": GpuKind.MEMSET,
     "Memset": GpuKind.MEMSET,
 }
-_OTHER_CATEGORIES = {"Trace", "overhead"}
+_PYTORCH_CATEGORIES = {*_HOST_TABLES, *_GPU_KINDS, "Trace", "overhead"}
 _BEGIN_END = ("B", "E")
 _COMMS_NAMES = (COMMS_OPERATOR, *BACKEND_RANGES)
 
@@ -46,13 +51,21 @@ class Columns:
         self.comms = Growing(HostCollectives)  # the host's calls of any communication backend
         self.unclosed: Counter[int | str] = Counter()  # by pid
         self.categories: set[str] = set()  # of events with a length
+        self.process_names: dict[int | str, str] = {}
+        self.unnamed_pids: set[int | str] = set()  # of events without a category
         self.event_count = 0
         self.dropped = 0
         self._edges: list[Event] = []
+        self._comms_names: set[int] = set()
+        self._names_checked = 0
 
     @property
     def from_pytorch(self) -> bool:
-        return not self.categories.isdisjoint([*_HOST_TABLES, *_GPU_KINDS, *_OTHER_CATEGORIES])
+        return not self.categories.isdisjoint(_PYTORCH_CATEGORIES)
+
+    @property
+    def unread_categories(self) -> set[str]:
+        return self.categories - _PYTORCH_CATEGORIES
 
     def add(self, batch: list[Event]) -> None:
         self.event_count += len(batch)
@@ -62,7 +75,10 @@ class Columns:
                 by_category[event.cat].append(event)
             elif event.ph in _BEGIN_END:
                 self._edges.append(event)
+            elif event.ph == "M" and event.name == "process_name":
+                self.process_names[event.pid] = str(event.args.name)
         self.categories.update(by_category)
+        self.unnamed_pids.update(event.pid for event in by_category.get("", ()))
         for category, events in by_category.items():
             if category == "python_function":
                 events = _own_frames(events)
@@ -130,9 +146,16 @@ class Columns:
         )
 
     def _add_comms(self, events: list[Event], table: Events) -> None:
-        if not any(name.startswith(_COMMS_NAMES) for name in {event.name for event in events}):
+        for name in itertools.islice(reversed(self.names), len(self.names) - self._names_checked):
+            if name.startswith(_COMMS_NAMES):
+                self._comms_names.add(self.names[name])
+        self._names_checked = len(self.names)
+        numbers = table.name.tolist()
+        if self._comms_names.isdisjoint(numbers):
             return
-        rows = [row for row, event in enumerate(events) if _states_a_call(event)]
+        rows = [
+            n for n, name in enumerate(numbers) if name in self._comms_names and _states_a_call(events[n])
+        ]
         stated = np.array([self.statements[statement_of(events[row])] for row in rows], np.int32)
         self.comms.add(HostCollectives(**vars(table.take(np.array(rows, np.int64))), collective=stated))
 

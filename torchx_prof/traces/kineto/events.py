@@ -23,6 +23,7 @@ class Args(msgspec.Struct, gc=False, frozen=True):
     correlation: int = NONE
     device: Any = None
     finished: Any = True
+    name: Any = None  # of a process
     # Every operator has shapes, and few need them, so they stay undecoded.
     shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_NOTHING)
     types: msgspec.Raw = msgspec.field(name="Input type", default=_NOTHING)

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from torchx_prof.traces.chunks import Chunks
+from torchx_prof.traces.chunks import Chunks, as_utf8
 from torchx_prof.traces.json_stream import EventStream
 from torchx_prof.traces.kineto.collectives import describe_kernels
 from torchx_prof.traces.kineto.columns import Columns
+from torchx_prof.traces.kineto.dialects import check_dialect, with_old_annotations
 from torchx_prof.traces.kineto.events import Event, ExactEvent, FloatsTooCoarse, natural
 from torchx_prof.traces.kineto.processes import split_processes
 from torchx_prof.traces.kineto.statements import Groups
@@ -34,18 +35,20 @@ def read_kineto(path: Path) -> list[Trace]:
 
 def _read(path: Path, event_type: Any) -> list[Trace]:
     chunks = Chunks(path)
-    stream: EventStream[Event] = EventStream(chunks, msgspec.json.Decoder(list[event_type]).decode)
+    # Not strict, since some writers put numbers in quotes.
+    decoder = msgspec.json.Decoder(list[event_type], strict=False)
+    stream: EventStream[Event] = EventStream(as_utf8(chunks), decoder.decode)
     columns = Columns()
     for batch in stream:
         columns.add(batch)
     columns.finish()
     version = stream.member("schemaVersion")
-    if isinstance(version, int) and version > SCHEMA_VERSION:
+    if (natural(version) or 0) > SCHEMA_VERSION:
         raise Unreadable(
             f"it has Kineto schema {version}, and this release reads {SCHEMA_VERSION}; upgrade torchx_prof"
         )
-    if columns.event_count and version is None and not columns.from_pytorch:
-        raise Unreadable("none of its events come from PyTorch; give a trace that torch.profiler wrote")
+    gpu = columns.gpu.finish()
+    caveats = check_dialect(columns, version is not None, len(gpu) > 0)
     job = stream.member("distributedInfo")
     job = job if isinstance(job, dict) else {}
     host = stream.member("host_name")
@@ -53,7 +56,7 @@ def _read(path: Path, event_type: Any) -> list[Trace]:
         "kineto",
         pid=0,
         names=list(columns.names),
-        gpu=columns.gpu.finish(),
+        gpu=gpu,
         calls=columns.host["calls"].finish(),
         operators=columns.host["operators"].finish(),
         ranges=columns.host["ranges"].finish(),
@@ -66,10 +69,11 @@ def _read(path: Path, event_type: Any) -> list[Trace]:
         dropped_events=stream.dropped + columns.dropped,
         repaired_events=stream.repaired,
         cut_short=chunks.damage or (None if stream.closed else "the file ends inside its list of events"),
+        caveats=caveats,
         gpu_models=_gpu_models(stream.member("deviceProperties")),
     )
     _complete_statements(whole, columns, Groups(job))
-    traces = split_processes(whole, list(columns.lanes), columns.unclosed)
+    traces = split_processes(with_old_annotations(whole, columns.categories), columns)
     return [split_marks(describe_kernels(trace)) for trace in traces]
 
 
