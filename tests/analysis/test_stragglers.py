@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.report.inputs import MS, Kineto, data_parallel, report_on
-from torchx_prof.analysis.job.stragglers import median_of_others
+from torchx_prof.analysis.blame.stragglers import median_of_others
 
 
 def named(report):

@@ -124,4 +124,7 @@ def test_the_long_recording_is_launch_bound(nsys):
 def test_a_cpu_only_trace_is_complete():
     report = load(shared("public-traces/hta/cpu_only"))
     assert [(rank.rank, rank.status, rank.device) for rank in report.ranks] == [(34, "complete", None)]
-    assert "The costliest part is `gloo:all_reduce`" in report.verdict
+    # Its all-reduces run on several threads, and add up to 344 ms in a step of 210.
+    assert [(f.kind, f.lost_ns_per_step < report.step_ns) for f in report.findings] == [
+        ("exposed_communication", True)
+    ]

@@ -58,8 +58,8 @@ def test_only_finished_steps_count(tmp_path, summary):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda data: data[:-50], "damaged"),
-        (lambda data: gzip.compress(gzip.decompress(data).replace(b'"format":1', b'"format":2')), "upgrade"),
+        (lambda data: data[:-50], "ends early"),
+        (lambda data: gzip.compress(gzip.decompress(data).replace(b'"format":2', b'"format":3')), "upgrade"),
         (
             lambda data: gzip.compress(gzip.decompress(data).replace(b'"step_index":4', b'"step_index":9')),
             "do not fit",

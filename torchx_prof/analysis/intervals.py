@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,6 +33,12 @@ class Intervals:
     def __or__(self, other: Intervals) -> Intervals:
         return self.covering(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
+    def __sub__(self, other: Intervals) -> Intervals:
+        if not len(self.start) or not len(other.start):
+            return self
+        first, last = int(self.start[0]), int(self.end[-1])
+        return (self.gaps(first, last) | other).gaps(first, last)
+
     @property
     def length(self) -> int:
         return int((self.end - self.start).sum())
@@ -44,15 +51,22 @@ class Intervals:
 
     def length_within(self, start: Column, end: Column) -> Column:
         """How much of each [start, end) is covered."""
+        return self.length_before(end) - self.length_before(start)
+
+    def length_before(self, times: Column) -> Column:
         if not len(self.start):
-            return np.zeros(len(start), np.int64)
-        totals = np.concatenate([[0], np.cumsum(self.end - self.start)])
+            return np.zeros(len(times), np.int64)
+        begun = np.searchsorted(self.start, times, "right")
+        return self._totals[begun] - np.where(begun > 0, np.maximum(self.end[begun - 1] - times, 0), 0)
 
-        def before(times: Column) -> Column:
-            begun = np.searchsorted(self.start, times, "right")
-            return totals[begun] - np.where(begun > 0, np.maximum(self.end[begun - 1] - times, 0), 0)
+    def time_at(self, lengths: Column) -> Column:
+        """The inverse of `length_before`, for lengths short of the whole."""
+        index = np.searchsorted(self._totals, lengths, "right") - 1
+        return self.start[index] + lengths - self._totals[index]
 
-        return before(end) - before(start)
+    @cached_property
+    def _totals(self) -> Column:
+        return np.concatenate([[0], np.cumsum(self.end - self.start)])
 
 
 def locate(start: Column, end: Column, times: Column) -> Column:
@@ -72,3 +86,16 @@ def sum_by(index: Column, values: Column | int, size: int) -> Column:
     totals = np.zeros(size + 1, np.int64)
     np.add.at(totals, index, values)
     return totals[:size]
+
+
+def spread(first: Column, count: Column) -> Column:
+    """The ranges from each `first`, of `count` numbers each, one after another."""
+    return np.arange(count.sum()) + np.repeat(first - (np.cumsum(count) - count), count)
+
+
+def last_before(times: Column, moments: Column, default: Column) -> Column:
+    """For each moment, the latest of the sorted `times` that is not after it."""
+    if not len(times):
+        return default
+    index = np.searchsorted(times, moments, "right") - 1
+    return np.where(index >= 0, times[index], default)

@@ -64,8 +64,8 @@ _OTHER_KERNELS = "|".join(f"(?P<{operation}>{'|'.join(names)})" for operation, n
 
 COMM_KERNEL = re.compile(f"{_FUNCTION}(?:{_NCCL_KERNEL}|{_OTHER_KERNELS})", re.IGNORECASE)
 HOST_COLLECTIVE = re.compile(r"^(?:gloo|mpi|ucc):")
-# These have one peer, so their length says nothing about the rest of a group.
-POINT_TO_POINT = re.compile(r"send|recv", re.IGNORECASE)
+# PyTorch's notes on a communication call, which say nothing of where the program made it.
+BOOKKEEPING = re.compile(r"^(?:record_param_comms$|(?:nccl|gloo|mpi|ucc):)", re.IGNORECASE)
 BLOCKING_CALL = re.compile(
     r"^(?:cuda|cu|hip)(?:(?:Device|Stream|Event|Ctx)Synchronize|Memcpy(?:[DH]to[DH]|WithStream)?(?:_v2)?$)"
 )
@@ -77,6 +77,8 @@ INPUT_RANGE = re.compile(
 MATRIX_KERNEL = re.compile(
     r"gemm|conv(?!ert)|cutlass|nvjet|cudnn.*(?:grad|fprop|winograd)|^Cijk_", re.IGNORECASE
 )
+# Whatever their timing, these do not communicate.
+COMPUTE_KERNEL = re.compile(rf"{MATRIX_KERNEL.pattern}|matmul|at::native|flash|fmha|^triton_", re.IGNORECASE)
 # cuBLAS and cuDNN name their fp32 kernels for the ordinary cores like this.
 PLAIN_FP32_KERNEL = re.compile(r"(?<![a-z0-9])sgemm|_scudnn_|_ffma_|simt_sgemm")
 

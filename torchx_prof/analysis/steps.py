@@ -84,17 +84,37 @@ def find_steps(trace: Trace, finished: Collection[int] | None = None) -> Steps:
 
 
 def distorted_edges(durations: Sequence[int]) -> set[int]:
-    """The indices of a window's first and last step, where they are unlike the steps between them."""
+    """The indices of a window's first and last step, where they are unlike its usual step."""
     distorted = set()
-    if len(durations) > 1 and durations[-1] < _STUB_SHARE * median(durations[:-1]):
-        # torch.profiler begins a step that its stop then ends at once.
+    if ends_in_stub(durations):
         distorted.add(len(durations) - 1)
         durations = durations[:-1]
     if len(durations) > 1:
-        typical = median(durations[1:-1] or durations[1:])
-        edges = (0, len(durations) - 1)
-        distorted |= {edge for edge in edges if abs(durations[edge] - typical) > _EDGE_TOLERANCE * typical}
+        usual, edges = usual_length(durations), (0, len(durations) - 1)
+        distorted |= {edge for edge in edges if abs(durations[edge] - usual) > _EDGE_TOLERANCE * usual}
     return distorted
+
+
+def ends_in_stub(durations: Sequence[int]) -> bool:
+    """torch.profiler begins a step that its stop then ends at once."""
+    return len(durations) > 1 and durations[-1] < _STUB_SHARE * min(durations[:-1])
+
+
+def usual_length(durations: Sequence[int]) -> int:
+    """Of a window's steps. The first is the likeliest to be distorted, and a pause only ever adds time."""
+    return low_median(durations[1:] or durations)
+
+
+def low_median(values: Iterable[int]) -> int:
+    """Unlike the median, it is still a usual value when half of them are not. 0 for no values."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2] if ordered else 0
+
+
+def mean(values: Iterable[int]) -> int:
+    """Rounded down, and 0 for no values."""
+    listed = list(values)
+    return sum(listed) // max(len(listed), 1)
 
 
 def median(values: Iterable[float]) -> int:

@@ -36,10 +36,8 @@ def run(args: argparse.Namespace) -> int:
         from torchx_prof.report.render.diff_text import render_diff
 
         show(render_diff(comparison, args.top))
-    if limit is not None and comparison.exceeds(limit):
-        raise RunFailed(
-            f"the step is {comparison.step.change_pct:g}% longer, and --fail-above allows {limit:g}%."
-        )
+    if limit is not None and (row := comparison.exceeding(limit)):
+        raise RunFailed(f"the {row.name} is {row.change_pct:g}% longer, and --fail-above allows {limit:g}%.")
     for report in (before, after):
         if not report.complete:
             raise RunFailed(f"{report.name} is incomplete, so the comparison covers only a part of it.")

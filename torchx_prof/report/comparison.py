@@ -11,6 +11,9 @@ from torchx_prof.errors import BadInput
 from torchx_prof.report.model import BREAKDOWN, ReportModel
 from torchx_prof.summary.model import TABLES
 
+# The verdict also gives the mean's change where that is this many points from the median's.
+_MEAN_DIFFERS_PCT = 5
+
 
 class Change(Struct, gc=False):
     name: str
@@ -45,6 +48,7 @@ class Comparison:
             )
         self.before, self.after = before, after
         self.step = change("step" if before.job.marked else "span", before.job.step_ns, after.job.step_ns)
+        self.mean_step = change("mean step", before.job.mean_step_ns, after.job.mean_step_ns)
         self.breakdown = [
             change(
                 name.removesuffix("_ns"),
@@ -55,17 +59,20 @@ class Comparison:
         ]
         self.averages = {table: changes(_times(before, table), _times(after, table)) for table in TABLES}
 
+    def exceeding(self, limit_pct: float) -> Change | None:
+        """The median hides pauses, and the mean can hide a slower usual step, so both must pass."""
+        rows = (self.step, self.mean_step)
+        return next((row for row in rows if 100 * row.change_ns > limit_pct * (row.before_ns or 0)), None)
+
     def exceeds(self, limit_pct: float) -> bool:
-        return 100 * self.step.change_ns > limit_pct * self.before.job.step_ns
+        return self.exceeding(limit_pct) is not None
 
     @property
     def verdict(self) -> str:
-        before, after = self.before.job.step_ns, self.after.job.step_ns
-        subject = "A step" if self.before.job.marked else "The trace"
-        if before == after:
-            return f"{subject} takes {duration(after)} in both runs."
-        how = f"{100 * abs(after - before) / before:.1f}% {'longer' if after > before else 'shorter'}"
-        return f"{subject} is {how}: {duration(before)} before, {duration(after)} after."
+        text = _in_words("A step" if self.before.job.marked else "The trace", self.step)
+        if abs((self.mean_step.change_pct or 0) - (self.step.change_pct or 0)) >= _MEAN_DIFFERS_PCT:
+            text += f" {_in_words('The mean step', self.mean_step)}"
+        return text
 
     @property
     def notes(self) -> list[str]:
@@ -82,6 +89,14 @@ class Comparison:
         ):
             notes.append("The change is within the spread of the steps in each run.")
         return notes
+
+
+def _in_words(subject: str, row: Change) -> str:
+    before, after = row.before_ns or 0, row.after_ns or 0
+    if before == after:
+        return f"{subject} takes {duration(after)} in both runs."
+    how = f"{100 * abs(after - before) / before:.1f}% {'longer' if after > before else 'shorter'}"
+    return f"{subject} is {how}: {duration(before)} before, {duration(after)} after."
 
 
 def _times(report: ReportModel, table: str) -> dict[str, int]:

@@ -7,12 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torchx_prof.analysis.findings.diagnose import find_findings
-from torchx_prof.analysis.job.clocks import Clocks
-from torchx_prof.analysis.job.matching import match_collectives
+from msgspec import Struct, structs
+
+from torchx_prof.analysis.blame.analysis import JobAnalysis
+from torchx_prof.analysis.blame.stragglers import Straggler
+from torchx_prof.analysis.findings.diagnose import find_findings, ranked
+from torchx_prof.analysis.findings.finding import Finding
+from torchx_prof.analysis.findings.odd_steps import differing_windows, slowdown
 from torchx_prof.analysis.job.model import JobSummary, Rank, median_cost
-from torchx_prof.analysis.job.stragglers import find_stragglers, waits_per_step
-from torchx_prof.analysis.job.tables import JobAverage, job_averages, rank_entries
+from torchx_prof.analysis.job.rank_step import StepKey
+from torchx_prof.analysis.job.tables import JobAverage, RankEntry, job_averages, mean_phases, rank_entries
+from torchx_prof.analysis.replay.clocks import Clocks
 from torchx_prof.errors import BadInput
 from torchx_prof.report import wording
 from torchx_prof.summary.model import StepCost, WindowSummary
@@ -39,19 +44,75 @@ class LoadedJob:
     running: bool = False
 
 
+class WindowEntry(Struct):
+    index: int
+    steps: list[int]
+    origin: str
+    step_ns: int | None
+    mean_step_ns: int | None
+    verdict: str
+
+
 class ReportModel:
     def __init__(self, loaded: LoadedJob) -> None:
         self.loaded = loaded
         self.name = loaded.name
         self.job = job = JobSummary(loaded.ranks)
-        self._matches = match_collectives(job)
-        self.waits = waits_per_step(job, self._matches)
-        self.ranks = [entry for rank in job.ranks for entry in rank_entries(job, rank)]
-        self.stragglers = find_stragglers(job, self.waits)
-        self.findings = find_findings(job, self.stragglers, self.waits)
+        self.analysis = JobAnalysis(job)
+        indices = sorted({window.index for window in job.windows})
+        self._windows = {index: job.only_window(index) if indices[1:] else job for index in indices}
+        self._parts: dict[int, ReportModel] = {}
         self.tensor_stats, tensor_notes = _tensor_stats(loaded.tensor_files)
-        limits = wording.limits(job, self.waits, loaded.running)
+        limits = wording.limits(self.analysis, loaded.running)
         self.notes = [*loaded.notes, *limits, *wording.rank_notes(job), *tensor_notes]
+        if differing := differing_windows(self._windows):
+            # Figures over both would describe a job that never ran.
+            slow, fast = differing
+            part = self._part(slow)
+            self.stragglers: list[Straggler] = part.stragglers
+            found = [structs.replace(f, text=f"Window {slow}: {f.text}") for f in part.findings]
+            self.findings: list[Finding] = ranked(
+                [slowdown(part.analysis, self._windows[fast], slow, fast), *found]
+            )
+        else:
+            self.stragglers = self.analysis.stragglers
+            self.findings = find_findings(self.analysis)
+
+    def _part(self, index: int) -> ReportModel:
+        """The report on one window."""
+        if len(self._windows) == 1:
+            return self
+        if index not in self._parts:
+            self._parts[index] = ReportModel(LoadedJob(self.name, self._windows[index].ranks))
+        return self._parts[index]
+
+    @cached_property
+    def ranks(self) -> list[RankEntry]:
+        return [entry for rank in self.job.ranks for entry in rank_entries(self.job, rank)]
+
+    @cached_property
+    def waits(self) -> dict[StepKey, list[dict[int, int]]]:
+        """For each replayed step and each set of linked ranks, how long each rank waited for the others."""
+        return {
+            key: [
+                {rank: waited[rank] for rank in ranks if rank in waited}
+                for ranks in self.analysis.peers.linked
+            ]
+            for key, waited in self.analysis.waits.items()
+        }
+
+    @cached_property
+    def windows(self) -> list[WindowEntry]:
+        entries = []
+        for index, job in self._windows.items():
+            steps = sorted({span.step for w in job.windows for span in w.steps if span.step is not None})
+            part = self._part(index)
+            entries.append(
+                WindowEntry(
+                    index, steps, job.windows[0].origin, part.step_ns, part.mean_step_ns, part.verdict
+                )
+            )
+        return entries
 
     @property
     def complete(self) -> bool:
@@ -63,6 +124,21 @@ class ReportModel:
         """The median over ranks of each rank's median step; None without step marks."""
         return self.job.step_ns if self.job.marked else None
 
+    @property
+    def mean_step_ns(self) -> int | None:
+        """Likewise of each rank's mean step, which pauses lengthen."""
+        return self.job.mean_step_ns if self.job.marked else None
+
+    @property
+    def replayed_step_ns(self) -> int | None:
+        """The step that the replay gives with nothing changed. Savings are as exact as it is."""
+        return self.analysis.replay.step_ns if self.job.marked else None
+
+    @cached_property
+    def phases(self) -> dict[str, int] | None:
+        """The mean over all ranks and steps."""
+        return mean_phases(self.job.steps_of(self.job.steady))
+
     @cached_property
     def typical_step(self) -> StepCost:
         return median_cost(self.job.costs.values())
@@ -71,9 +147,9 @@ class ReportModel:
     def averages(self) -> dict[str, list[JobAverage]]:
         return job_averages(self.ranks)
 
-    @cached_property
+    @property
     def clocks(self) -> Clocks:
-        return Clocks(self.job, self._matches)
+        return self.analysis.matching.clocks
 
     @cached_property
     def steps_used(self) -> list[int]:
@@ -89,7 +165,7 @@ class ReportModel:
         if self.findings:
             return self.findings[0].text
         host_rows = [] if self.job.has_gpu else [*self.averages["operators"], *self.averages["ranges"]]
-        return wording.without_findings(self.job, self.typical_step, host_rows, self.loaded.running)
+        return wording.without_findings(self.analysis, self.typical_step, host_rows, self.loaded.running)
 
     @property
     def scope(self) -> str:

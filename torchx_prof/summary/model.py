@@ -17,12 +17,24 @@ class Average(Struct, gc=False):
     per_step_ns: int | None  # the median over steps; None without step marks
     self_ns: int | None = None
     gpu_ns: int | None = None  # the GPU work launched inside
+    flops: int | None = None  # of all its calls
 
 
 class StepSpan(Struct, gc=False):
     step: int | None  # a trace without marks has one unnumbered step, which covers all of it
-    start_ns: int
+    start_ns: int  # of its mark on the host
     duration_ns: int
+    # How much later the GPU reached the mark's two ends, where the host runs ahead of it.
+    start_lag_ns: int = 0
+    end_lag_ns: int = 0
+
+    @property
+    def begin_ns(self) -> int:
+        return self.start_ns + self.start_lag_ns
+
+    @property
+    def length_ns(self) -> int:
+        return self.duration_ns + self.end_lag_ns - self.start_lag_ns
 
 
 class StepCost(Struct, gc=False):
@@ -41,6 +53,9 @@ class StepCost(Struct, gc=False):
     sync_count: int = 0
     pageable_count: int = 0
     pageable_ns: int = 0
+    queued_gap_ns: int = 0  # long gaps in which the next work was already launched
+    # The rank had nothing to do until a communication call ended. The rest of the step is its own work.
+    blocked_ns: int = 0
 
 
 class Totals(Struct):
@@ -60,16 +75,49 @@ class Device(Struct):
     costs: list[StepCost]  # one per step
     averages: dict[str, list[Average]]
     pci: str | None = None
+    model: str | None = None
+    compute_capability: tuple[int, int] | None = None
+    # For the longest kernels: how far into the step their calls begin and end, on average.
+    kernel_offsets: dict[str, tuple[int, int]] = {}
 
 
-class Collectives(Struct):
-    """The calls of one operation in one process group and step, in launch order."""
+class Group(Struct, gc=False):
+    """What a trace states about a process group."""
+
+    size: int | None = None
+    ranks: str | None = None  # like `0,8-15`
+
+
+class Collectives(Struct, omit_defaults=True, gc=False):
+    """The calls of one operation in one process group and step, with one peer, in launch order."""
 
     step_index: int
     group: str  # empty where the trace does not say
     operation: str
     start_ns: list[int]
     duration_ns: list[int]
+    blocked_ns: list[int] = []  # the last part of each call, in which the rank had nothing else to do
+    queued_ns: list[int] = []  # how long it stood behind another call before its start
+    computed_ns: list[int] = []  # the step's compute before its start; without a GPU, its own work
+    bytes: list[int] = []  # 0 where unknown
+    bytes_per_member: bool = False  # `bytes` are one member's part of the tensor
+    peer: int | None = None
+    peer_in_group: int | None = None  # in place of `peer`, where the trace counts within the group
+
+
+class Place(Struct, array_like=True, gc=False):
+    """How much of one kind of time lies in one part of the program, as samples of that time tell."""
+
+    cause: str  # `work`, or one of the causes of lost time in `analysis/rank/summarise.py`
+    kind: str  # `phase`, `range`, `operator`, `call`, `source` or `kernel`
+    name: str
+    ns: list[int]  # one per step
+
+
+class Memory(Struct, gc=False):
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_rss_bytes: int | None = None
 
 
 class Sketch(Struct):
@@ -116,6 +164,12 @@ class WindowSummary(Struct, kw_only=True, eq=False):
     devices: list[Device] = []
     averages: dict[str, list[Average]] = {}
     collectives: list[Collectives] = []
+    groups: dict[str, Group] = {}
+    call_steps: int = 0  # `collectives` holds all calls of this many steps, from the first
+    lacks_sends: bool = False  # format 1 left sends and receives out, and this process had some
+    phases: dict[str, list[int]] = {}  # time per step; empty where the trace shows none
+    places: list[Place] = []  # of one cause and kind, inner ones first
+    memory: Memory | None = None
     # Time per step inside each of the longest ranges, and outside any range just before it.
     range_ns: dict[str, list[int]] = {}
     before_range_ns: dict[str, list[int]] = {}

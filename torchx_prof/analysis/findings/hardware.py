@@ -8,25 +8,30 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from torchx_prof.analysis.findings.finding import Finding, LostTime
+from torchx_prof.analysis.blame.where import Located, Where
+from torchx_prof.analysis.findings import advice
+from torchx_prof.analysis.findings.finding import Finding, LostTime, saving_without, within_the_hosts_pace
 from torchx_prof.analysis.names import MATRIX_KERNEL, PLAIN_FP32_KERNEL
 from torchx_prof.analysis.steps import median
 from torchx_prof.notation import pci_slot
 
 if TYPE_CHECKING:
+    from torchx_prof.analysis.blame.analysis import JobAnalysis
     from torchx_prof.analysis.job.model import JobSummary
     from torchx_prof.summary.model import Device, Metrics
 
 _MATRIX_SHARE_OF_STEP = 0.15
 _BUSY_SM_PCT = 30
 _IDLE_TENSOR_SHARE_OF_SM = 0.05
+_FIRST_TENSOR_CORES = (7, 0)
 _THROTTLED_PCT = 10
 _CLOCK_DROP = 0.10
 
 
-def hardware_findings(job: JobSummary) -> list[Finding]:
+def hardware_findings(analysis: JobAnalysis) -> list[Finding]:
+    job = analysis.job
     sampled = _metrics_by_rank(job)
-    return [*_idle_tensor_cores(job, sampled), *_throttling(job, sampled)]
+    return [*_idle_tensor_cores(job, sampled), *_throttling(analysis, sampled)]
 
 
 def _metrics_by_rank(job: JobSummary) -> dict[int, list[Metrics]]:
@@ -77,27 +82,41 @@ def _idle_tensor_cores(job: JobSummary, sampled: dict[int, list[Metrics]]) -> It
         rows = [row for row in rows if verdicts[pattern, row.name]]
         rows += device.averages.get("graphs", []) if measured_idle else []
         time = sum(row.total_ns if row.per_step_ns is None else row.per_step_ns for row in rows)
-        if time and time >= _MATRIX_SHARE_OF_STEP * job.rank_step_ns[rank]:
-            at_stake[rank] = time
+        has_them = (advice.generation(device) or _FIRST_TENSOR_CORES) >= _FIRST_TENSOR_CORES
+        if has_them and time and time >= _MATRIX_SHARE_OF_STEP * job.rank_step_ns[rank]:
+            at_stake[rank], longest = time, rows[0].name
             activity += [(sm or 0.0, tensor or 0.0)] if measured_idle else []
     if not at_stake:
         return
     lost_time = LostTime(job, list(at_stake), median(at_stake.values()))
+    lost_time.located = Located(Where(operator=longest))
     text, sm, tensor = f"fp32 matrix kernels that cannot use them take {lost_time.amount}", None, None
     if activity:
         sm, tensor = (round(fmean(column), 1) for column in zip(*activity, strict=True))
         text = f"{tensor}% active against {sm}% for the SMs, while matrix work takes {lost_time.amount}"
     yield lost_time.finding(
         "idle_tensor_cores",
-        f"Idle tensor cores{lost_time.where}: {text}.",
-        'Try bf16 autocast or `torch.set_float32_matmul_precision("high")`, and sizes divisible by 8.',
+        f"Idle tensor cores{lost_time.on_ranks}: {text}.",
+        f"Try {_faster_types(lost_time.window.main_device)}, and sizes divisible by 8.",
+        None,
+        "",
         sm_active_pct=sm,
         tensor_active_pct=tensor,
     )
 
 
-def _throttling(job: JobSummary, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
+def _faster_types(device: Device) -> str:
+    if advice.half_precision(device) == "fp16":
+        return "fp16 autocast with a `GradScaler`"
+    # Few of AMD's GPUs have TF32.
+    return "bf16 autocast" + (
+        "" if advice.is_amd(device) else ' or `torch.set_float32_matmul_precision("high")`'
+    )
+
+
+def _throttling(analysis: JobAnalysis, sampled: dict[int, list[Metrics]]) -> Iterator[Finding]:
     """The time is what compute would save at the highest clock seen in the job."""
+    job = analysis.job
     peak = max((entry.peak_clock_mhz or 0 for metrics in sampled.values() for entry in metrics), default=0)
     lost, clocks, shares, reasons = {}, [], [], set()
     for rank, metrics in sampled.items():
@@ -121,8 +140,10 @@ def _throttling(job: JobSummary, sampled: dict[int, list[Metrics]]) -> Iterator[
     )
     yield lost_time.finding(
         "throttling",
-        f"Throttling{lost_time.where}: {'; '.join(facts)}.",
+        f"Throttling{lost_time.on_ranks}: {'; '.join(facts)}.",
         "Check the power limit and cooling with `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`.",
+        within_the_hosts_pace(job, saving_without(analysis, lost_time, lost)),
+        "the GPUs run at the highest clock seen",
         throttled_pct=share,
         sm_clock_mhz=clock,
         peak_clock_mhz=peak or None,

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from torchx_prof.analysis.steps import distorted_edges, median
+import numpy as np
+from msgspec import structs
+
+from torchx_prof.analysis.job.distortion import distorted_steps
+from torchx_prof.analysis.job.rank_step import RankStep, StepKey
+from torchx_prof.analysis.steps import mean, median
 from torchx_prof.summary.model import Metrics, StepCost, WindowSummary
 
-# A step's number, and how often the rank has used that number before.
-StepKey = tuple[int | None, int]
+if TYPE_CHECKING:
+    from torchx_prof.traces.model import Column
 
 
 @dataclass
@@ -29,21 +34,8 @@ class Rank:
     notes: list[str] = field(default_factory=list)
 
 
-class RankStep(NamedTuple):
-    window: WindowSummary
-    position: int  # in the window's steps
-
-    @property
-    def duration_ns(self) -> int:
-        return self.window.steps[self.position].duration_ns
-
-    @property
-    def cost(self) -> StepCost:
-        return self.window.main_device.costs[self.position]
-
-
 def median_cost(costs: Collection[StepCost]) -> StepCost:
-    return StepCost(*(median(getattr(cost, name) for cost in costs) for name in StepCost.__struct_fields__))
+    return StepCost(*map(median, zip(*map(structs.astuple, costs), strict=True)))
 
 
 def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
@@ -56,6 +48,14 @@ def _keyed_steps(rank: Rank) -> dict[StepKey, RankStep]:
     return steps
 
 
+def _by_step(ranks: dict[int, dict[StepKey, RankStep]]) -> dict[StepKey, dict[int, RankStep]]:
+    by_step: dict[StepKey, dict[int, RankStep]] = defaultdict(dict)
+    for rank, steps in ranks.items():
+        for key, step in steps.items():
+            by_step[key][rank] = step
+    return dict(by_step)
+
+
 class JobSummary:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
@@ -66,17 +66,17 @@ class JobSummary:
         self.has_gpu = any(d.device is not None for rank in ranks for w in rank.windows for d in w.devices)
 
     @cached_property
+    def windows(self) -> list[WindowSummary]:
+        return [window for rank in self.ranks for window in rank.windows]
+
+    def only_window(self, index: int) -> JobSummary:
+        return JobSummary(
+            [replace(r, windows=[w for w in r.windows if w.index == index]) for r in self.ranks]
+        )
+
+    @cached_property
     def distorted(self) -> set[StepKey]:
-        """A step that the profiler distorted on one rank kept all the others waiting too."""
-        found = set()
-        for steps in self.steps.values():
-            edges: set[int] = set()
-            for key, (window, position) in steps.items():
-                if position == 0:
-                    edges = distorted_edges([step.duration_ns for step in window.steps])
-                if position in edges:
-                    found.add(key)
-        return found
+        return distorted_steps(self.steps)
 
     @cached_property
     def steady(self) -> dict[int, dict[StepKey, RankStep]]:
@@ -103,6 +103,22 @@ class JobSummary:
         """Each rank's median over its steady steps."""
         return {rank: median(map(figure, steps.values())) for rank, steps in self.steady.items()}
 
+    def steps_of(self, ranks: Iterable[int]) -> list[RankStep]:
+        return [step for rank in ranks for step in self.steady.get(rank, {}).values()]
+
+    def table(
+        self, ranks: list[int], figure: Callable[[RankStep], int], keys: Iterable[StepKey] | None = None
+    ) -> Column:
+        """A row per rank and a column per steady step, with NaN where the rank lacks that step."""
+        steps = [self.ranks_of_step[key] for key in (self.ranks_of_step if keys is None else keys)]
+        rows = [[figure(present[rank]) if rank in present else np.nan for present in steps] for rank in ranks]
+        return np.array(rows, float).reshape(len(ranks), len(steps))
+
+    @cached_property
+    def shows_waits(self) -> bool:
+        """Without communication calls, a rank that waits for another looks like one that works."""
+        return any(window.collectives for window in self.windows)
+
     @cached_property
     def rank_step_ns(self) -> dict[int, int]:
         return self.per_rank(lambda step: step.duration_ns)
@@ -112,14 +128,19 @@ class JobSummary:
         return median(self.rank_step_ns.values())
 
     @cached_property
+    def mean_step_ns(self) -> int:
+        """The median over ranks of each rank's mean step."""
+        return median(mean(s.duration_ns for s in steps.values()) for steps in self.steady.values())
+
+    @cached_property
     def costs(self) -> dict[int, StepCost]:
         """Each rank's median of each cost."""
         return {rank: median_cost([s.cost for s in steps.values()]) for rank, steps in self.steady.items()}
 
     @cached_property
     def ranks_of_step(self) -> dict[StepKey, dict[int, RankStep]]:
-        by_step: dict[StepKey, dict[int, RankStep]] = defaultdict(dict)
-        for rank, steps in self.steady.items():
-            for key, step in steps.items():
-                by_step[key][rank] = step
-        return by_step
+        return _by_step(self.steady)
+
+    @cached_property
+    def world_size(self) -> int:
+        return max([len(self.ranks), *(window.world_size or 0 for window in self.windows)])

@@ -8,9 +8,11 @@ from typing import Any
 from msgspec import Struct, structs
 
 from torchx_prof.analysis.job.model import JobSummary, Rank
+from torchx_prof.analysis.job.rank_step import RankStep
 from torchx_prof.analysis.rank.averages import combine, merge_averages
-from torchx_prof.analysis.steps import median
-from torchx_prof.summary.model import TABLES, Average, Device, Metrics, Totals, WindowSummary
+from torchx_prof.analysis.steps import mean, median
+from torchx_prof.notation import PHASES
+from torchx_prof.summary.model import TABLES, Average, Device, Metrics, StepCost, Totals, WindowSummary
 
 _ALWAYS_LISTED_METRICS = ("sm_active_pct", "tensor_active_pct")
 
@@ -23,6 +25,7 @@ class StepEntry(Struct, gc=False):
     exposed_comm_ns: int
     exposed_memory_ns: int
     idle_ns: int
+    phases: dict[str, int] | None
 
 
 class RankEntry(Struct):
@@ -41,6 +44,8 @@ class RankEntry(Struct):
     exposed_memory_ns: int
     idle_ns: int
     step_ns: int | None
+    mean_step_ns: int | None
+    phases: dict[str, int] | None
     steps: list[StepEntry]
     averages: dict[str, list[Average]]
     gpu_metrics: list[dict[str, Any]]
@@ -66,6 +71,8 @@ def rank_entries(job: JobSummary, rank: Rank) -> list[RankEntry]:
     numbers: list[int | None] = [*sorted(number for number in on_device if number is not None)] or [None]
     host_averages = _merged([(window, window.averages) for window in rank.windows])
     step_ns = job.rank_step_ns.get(rank.rank) if job.marked and rank.rank is not None else None
+    steady = job.steps_of([] if rank.rank is None else [rank.rank])
+    phases = mean_phases(steady)
     entries: list[RankEntry] = []
     for number in numbers:
         parts = on_device[number]
@@ -81,6 +88,8 @@ def rank_entries(job: JobSummary, rank: Rank) -> list[RankEntry]:
                 rank.exit_code,
                 **structs.asdict(Totals(*map(sum, zip(*totals, strict=True)))),
                 step_ns=step_ns,
+                mean_step_ns=mean(s.duration_ns for s in steady) if steady and job.marked else None,
+                phases=phases,
                 steps=_steps(job, rank, number),
                 averages={table: merged.get(table, []) for table in TABLES},
                 gpu_metrics=[] if entries else _gpu_metrics(rank),
@@ -90,6 +99,18 @@ def rank_entries(job: JobSummary, rank: Rank) -> list[RankEntry]:
             )
         )
     return entries
+
+
+def mean_phases(steps: list[RankStep]) -> dict[str, int] | None:
+    """Means add up to the mean step, and show a phase that comes only now and then. None if none is known."""
+    if not any(step.window.phases for step in steps):
+        return None
+    totals = dict.fromkeys(PHASES, 0)
+    for step in steps:
+        for name, times in step.window.phases.items():
+            totals[name] = totals.get(name, 0) + times[step.position]
+    phases = {name: total // len(steps) for name, total in totals.items()}
+    return phases | {"other": mean(step.duration_ns for step in steps) - sum(phases.values())}
 
 
 def _merged(parts: list[tuple[WindowSummary, dict[str, list[Average]]]]) -> dict[str, list[Average]]:
@@ -108,8 +129,11 @@ def _steps(job: JobSummary, rank: Rank, device: int | None) -> list[StepEntry]:
     for key, step in steps.items():
         if key[0] is not None:
             costs = [d.costs[step.position] for d in step.window.devices if d.device == device]
-            parts = structs.astuple(costs[0])[:4] if costs else (0, 0, 0, step.duration_ns)
-            entries.append(StepEntry(key[0], step.duration_ns, key in job.distorted, *parts))
+            cost = costs[0] if costs else StepCost(idle_ns=step.duration_ns)
+            parts = cost.compute_ns, cost.exposed_comm_ns, cost.exposed_memory_ns, cost.idle_ns
+            entries.append(
+                StepEntry(key[0], step.duration_ns, key in job.distorted, *parts, mean_phases([step]))
+            )
     return entries
 
 

@@ -88,6 +88,7 @@ def combine(rows: list[Average], per_step_ns: int | None) -> Average:
         per_step_ns,
         _known_sum([row.self_ns for row in rows]),
         _known_sum([row.gpu_ns for row in rows]),
+        _known_sum([row.flops for row in rows]),
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchx_prof.analysis.intervals import Intervals, locate, sum_by
-from torchx_prof.analysis.names import PAGEABLE_COPY, matching
+from torchx_prof.analysis.names import COMPUTE_KERNEL, PAGEABLE_COPY, matching
 from torchx_prof.analysis.rank.averages import averages
 from torchx_prof.summary.model import Device, StepCost, Totals
 from torchx_prof.traces.model import Events, GpuKind
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _LAUNCH_GAP_NS = 2_000_000
 # From a launch until an idle GPU runs the work.
 _LAUNCH_LATENCY_NS = 20_000
+_MAX_OFFSETS = 32
 
 
 @dataclass
@@ -29,9 +30,12 @@ class HostSide:
     """What the process did beside its GPU."""
 
     names: list[str]
-    steps: Steps
-    input: Intervals | None  # None if no range marks the loading of data
+    marks: Steps
+    steps: Steps  # the GPU's, where the host runs ahead
+    input: Intervals | None  # None if nothing marks the loading of data
+    other_work: Intervals  # what is known to be something else
     blocking_calls: Events
+    blocked: Intervals  # by communication
 
 
 @dataclass
@@ -62,8 +66,10 @@ class Coverage:
         }
 
 
-def summarise_device(gpu: Launched, is_comm: Column, coverage: Coverage, host: HostSide) -> Device:
-    steps, names = host.steps, host.names
+def summarise_device(
+    gpu: Launched, is_comm: Column, coverage: Coverage, idle: dict[str, Intervals], host: HostSide
+) -> Device:
+    marks, steps, names = host.marks, host.steps, host.names
     kernels = gpu.take(gpu.kind == GpuKind.KERNEL)
     first, last = gpu.start.min(keepdims=True), gpu.end.max(keepdims=True)
     totals = Totals(
@@ -74,40 +80,55 @@ def summarise_device(gpu: Launched, is_comm: Column, coverage: Coverage, host: H
         **{name: int(value[0]) for name, value in coverage.split(first, last).items()},
     )
     pageable = gpu.take(matching(names, PAGEABLE_COPY)[gpu.name])
+    # Work belongs to the step that launched it. An unmarked trace's one step begins with the first work.
+    kernel_step = marks.holding(kernels.launch if marks.marked else kernels.start)
     columns = {
         **coverage.split(steps.start, steps.end),
-        **_idle_causes(gpu, coverage.busy, host),
-        "kernel_count": sum_by(steps.holding(_step_time(kernels, steps)), 1, len(steps)),
-        "sync_count": sum_by(steps.holding(host.blocking_calls.start), 1, len(steps)),
+        **_per_step({**idle, "blocked": host.blocked}, steps),
+        "kernel_count": sum_by(kernel_step, 1, len(steps)),
+        "sync_count": sum_by(marks.holding(host.blocking_calls.start), 1, len(steps)),
         "pageable_count": sum_by(steps.holding(pageable.start), 1, len(steps)),
         "pageable_ns": sum_by(steps.holding(pageable.start), pageable.duration, len(steps)),
     }
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    costs = [StepCost(**dict(zip(columns, row, strict=True))) for row in rows]
     tables = {
         "kernels": kernels,
         "copies": gpu.take(gpu.kind >= GpuKind.COPY),
         "graphs": gpu.take(gpu.kind == GpuKind.GRAPH),
     }
-    found = {name: averages(table, names, steps, when=table.launch) for name, table in tables.items()}
-    return Device(int(gpu.device[0]), totals, costs, found)
+    found = {name: averages(table, names, marks, when=table.launch) for name, table in tables.items()}
+    offsets = _kernel_offsets(kernels, np.where(is_comm[gpu.kind == GpuKind.KERNEL], -1, kernel_step), host)
+    return Device(int(gpu.device[0]), totals, _costs(columns), found, kernel_offsets=offsets)
 
 
-def without_device(host: HostSide) -> Device:
-    steps = host.steps
-    waits = host.input.length_within(steps.start, steps.end).tolist() if host.input else [0] * len(steps)
-    return Device(None, Totals(), [StepCost(input_ns=wait) for wait in waits], {})
+def without_device(lost: dict[str, Intervals], host: HostSide) -> Device:
+    return Device(None, Totals(), _costs(_per_step({**lost, "blocked": host.blocked}, host.steps)), {})
 
 
-def _step_time(gpu: Launched, steps: Steps) -> Column:
-    """Work belongs to the step that launched it. An unmarked trace's one step begins with the first work."""
-    return gpu.launch if steps.marked else gpu.start
+def _per_step(spans: dict[str, Intervals], steps: Steps) -> dict[str, Column]:
+    return {f"{cause}_ns": part.length_within(steps.start, steps.end) for cause, part in spans.items()}
 
 
-def _idle_causes(gpu: Launched, busy: Intervals, host: HostSide) -> dict[str, Column]:
-    steps, calls = host.steps, host.blocking_calls
-    explained = busy | (host.input or _before_first_kernel(gpu, steps))
-    gaps = explained.gaps(int(steps.start[0]), int(steps.end[-1]))
+def _costs(columns: dict[str, Column]) -> list[StepCost]:
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [StepCost(**dict(zip(columns, row, strict=True))) for row in rows]
+
+
+def _kernel_offsets(kernels: Launched, step: Column, host: HostSide) -> dict[str, tuple[int, int]]:
+    name, size = np.where(step >= 0, kernels.name, -1), len(host.names)
+    count, total = sum_by(name, 1, size), sum_by(name, kernels.duration, size)
+    offset = sum_by(name, kernels.start - host.steps.start[step], size)
+    return {
+        host.names[n]: (int(offset[n] // count[n]), int((offset[n] + total[n]) // count[n]))
+        for n in np.argsort(-total, kind="stable")[:_MAX_OFFSETS].tolist()
+        if count[n] and not COMPUTE_KERNEL.search(host.names[n])
+    }
+
+
+def idle_causes(gpu: Launched, busy: Intervals, host: HostSide) -> dict[str, Intervals]:
+    """The GPU's idle time, by cause. Short gaps between work that was already launched have none."""
+    steps, calls, busy = host.steps, host.blocking_calls, busy | host.blocked
+    loading = host.input or _before_first_kernel(gpu, host.marks) - host.other_work
+    gaps = (busy | loading).gaps(int(steps.start[0]), int(steps.end[-1]))
     length = gaps.end - gaps.start
     # A blocking call explains a gap only up to the call's own length: the lead that the host lost.
     blocked = sum_by(locate(gaps.start, gaps.end, calls.end), calls.duration, len(length))
@@ -116,15 +137,14 @@ def _idle_causes(gpu: Launched, busy: Intervals, host: HostSide) -> dict[str, Co
     next_launch = np.append(gpu.issued, steps.end[-1])[np.searchsorted(gpu.start, gaps.end)]
     starved_until = np.minimum(gaps.end, next_launch + _LAUNCH_LATENCY_NS)
     short = starved_until - gaps.start < _LAUNCH_GAP_NS
-
-    def per_step(start: Column, end: Column) -> Column:
-        return Intervals.covering(start, end).length_within(steps.start, steps.end)
-
+    queued_from = np.maximum(after_sync, starved_until)
+    long_queue = gaps.end - queued_from >= _LAUNCH_GAP_NS
     return {
-        "input_ns": per_step(explained.start, explained.end) - busy.length_within(steps.start, steps.end),
-        "sync_gap_ns": per_step(gaps.start, after_sync),
-        "launch_gap_ns": per_step(after_sync[short], starved_until[short]),
-        "host_gap_ns": per_step(after_sync[~short], starved_until[~short]),
+        "input": loading - busy,
+        "sync_gap": Intervals.covering(gaps.start, after_sync),
+        "launch_gap": Intervals.covering(after_sync[short], starved_until[short]),
+        "host_gap": Intervals.covering(after_sync[~short], starved_until[~short]),
+        "queued_gap": Intervals.covering(queued_from[long_queue], gaps.end[long_queue]),
     }
 
 

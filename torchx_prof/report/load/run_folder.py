@@ -110,7 +110,9 @@ def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
         for part, paths in wanted:
             readings = [next(results) for _ in paths]
             if all(reading.windows for reading in readings):
-                part.readings, part.kinds = readings, []
+                # A pipeline's summary of format 1 cannot be judged, so its trace is worth the time.
+                lacking = any(window.lacks_sends for reading in readings for window in reading.windows)
+                part.readings, part.kinds = readings, part.kinds if lacking else []
             part.readings = part.readings or readings
 
 

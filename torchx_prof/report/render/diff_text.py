@@ -16,9 +16,9 @@ def render_diff(comparison: Comparison, rows: int) -> Iterator[RenderableType]:
     for side, report in (("Before", comparison.before), ("After", comparison.after)):
         yield safe(f"{side}, {report.name}: {report.verdict}")
     yield from (safe(note, "yellow") for note in comparison.notes)
-    sections = [
-        ("Per step" if comparison.before.job.marked else "Per rank", [comparison.step, *comparison.breakdown])
-    ]
+    marked = comparison.before.job.marked
+    steps = [comparison.step, comparison.mean_step] if marked else [comparison.step]
+    sections = [("Per step" if marked else "Per rank", [*steps, *comparison.breakdown])]
     for name, title in TABLE_TITLES.items():
         sections.append((title, [row for row in comparison.averages[name] if row.change_ns][:rows]))
     for title, section in sections:

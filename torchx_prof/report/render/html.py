@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from markupsafe import Markup
 
-from torchx_prof.analysis.job.stragglers import waits_by_rank
 from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.json_documents import encode_json
 from torchx_prof.report.render.output import writing
+from torchx_prof.report.render.sentences import saving_words, step_line, window_lines
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.model import RankStep
+    from torchx_prof.analysis.job.rank_step import RankStep
     from torchx_prof.report.model import ReportModel
 
 # These keep the page small for any job. The JSON has everything.
 _MAX_ROWS = 2000
 _MAX_HEAT_CELLS = 100_000
 _MAX_METRIC_SERIES = 256
+_MAX_WINDOWS = 16
 _SCRIPTS = ("common.js", "ranks.js", "charts.js", "tables.js")
 
 
@@ -34,9 +35,10 @@ def write_html(report: ReportModel, path: Path) -> None:
         return (assets / name).read_text(encoding="utf-8")
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters.update(duration=duration, code=_with_code)
+    environment.filters.update(duration=duration, code=_with_code, saving=saving_words)
     page = environment.from_string(asset("page.html")).render(
         report=report,
+        figures=filter(None, [*window_lines(report)[:_MAX_WINDOWS], step_line(report)]),
         style=Markup(asset("page.css")),
         script=Markup("\n".join(map(asset, _SCRIPTS))),
         # Without `<`, no name can end the element that holds the data.
@@ -90,7 +92,7 @@ def _heat(report: ReportModel) -> dict[str, Any] | None:
         return None
     ordered = sorted(keys, key=lambda key: key[::-1])
     ordered = ordered[:: len(ordered) * len(job.steps) // _MAX_HEAT_CELLS + 1]
-    waits = waits_by_rank(report.waits)
+    waits = report.analysis.waits
     cells = {rank: [steps.get(key) for key in ordered] for rank, steps in job.steps.items()}
     figures: dict[str, dict[int, list[int | None]]] = {
         "step time": {

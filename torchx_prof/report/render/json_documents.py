@@ -28,11 +28,15 @@ def report_document(report: ReportModel) -> dict[str, Any]:
         "notes": report.notes,
         "job": {
             "step_ns": report.step_ns,
+            "mean_step_ns": report.mean_step_ns,
+            "replayed_step_ns": report.replayed_step_ns,
+            "phases": report.phases,
             **{name: getattr(step, name) if report.job.marked else None for name in BREAKDOWN},
             "steps_used": report.steps_used,
             "steps_left_out": report.steps_left_out,
             "averages": report.averages,
         },
+        "windows": report.windows,
         "ranks": report.ranks,
         "tensor_stats": report.tensor_stats,
     }
@@ -40,7 +44,13 @@ def report_document(report: ReportModel) -> dict[str, Any]:
 
 def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, Any]:
     sides = {
-        side: {"name": r.name, "complete": r.complete, "step_ns": r.step_ns, "verdict": r.verdict}
+        side: {
+            "name": r.name,
+            "complete": r.complete,
+            "step_ns": r.step_ns,
+            "mean_step_ns": r.mean_step_ns,
+            "verdict": r.verdict,
+        }
         for side, r in (("before", comparison.before), ("after", comparison.after))
     }
     return {
@@ -51,6 +61,7 @@ def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, 
         "notes": comparison.notes,
         **sides,
         "step": comparison.step,
+        "mean_step": comparison.mean_step,
         "breakdown": comparison.breakdown,
         "averages": comparison.averages,
     }

@@ -14,6 +14,7 @@ from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration, percent, plural
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, plain, safe, table
+from torchx_prof.report.render.sentences import saving_words, step_line, window_lines
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.tables import JobAverage, RankEntry
@@ -46,15 +47,15 @@ def render(report: ReportModel, *, rows: int | None = None, full: bool = False) 
     for number, finding in enumerate(findings):
         if number:
             yield safe(finding.text)
-        yield safe(f"  {finding.advice}", "dim")
+        yield safe(f"  {finding.advice}{saving_words(finding)}", "dim")
     if rest := report.findings[len(findings) :]:
-        yield safe(
-            "Also: " + ", ".join(f"{f.kind.replace('_', ' ')} {duration(f.lost_ns_per_step)}" for f in rest)
-        )
+        yield safe("Also: " + ", ".join(f"{f.kind.replace('_', ' ')} {duration(f.worth_ns)}" for f in rest))
     yield BLANK
     yield safe(f"{report.name}: {report.scope}")
     yield from _lines(report.problems(), "yellow", full)
     yield from _lines(report.notes, "dim", full)
+    yield from _lines(window_lines(report), "", full)
+    yield from map(safe, filter(None, [step_line(report)]))
     yield from _gpu_metrics(report, full)
     if report.job.steady:
         yield BLANK

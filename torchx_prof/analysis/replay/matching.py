@@ -1,0 +1,171 @@
+"""Finds out which calls of different ranks belong together, and so what each call waits for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchx_prof.analysis.intervals import spread
+from torchx_prof.analysis.replay.calls import POINT_TO_POINT, ROOTED, CallTable
+from torchx_prof.analysis.replay.clocks import Clocks
+from torchx_prof.analysis.replay.groups import CLOCK_ERROR_NS, by_ends, overlapping, rough_tolerance
+from torchx_prof.analysis.replay.links import Links
+from torchx_prof.analysis.replay.stages import find_stages
+from torchx_prof.analysis.replay.transfers import (
+    infer_transfers,
+    pair_transfers,
+    peers_of,
+    unpaired_transfers,
+)
+from torchx_prof.traces.model import Numbering
+
+if TYPE_CHECKING:
+    from torchx_prof.analysis.job.model import JobSummary
+    from torchx_prof.traces.model import Column
+
+# A call that takes less than this share of the step has not waited much.
+_BRIEF_SHARE = 0.01
+# Ranks that make different numbers of calls can still share the last few, such as a gradient norm's.
+_COMMON_LAST_CALLS = 4
+
+
+class Matching:
+    def __init__(self, job: JobSummary) -> None:
+        self._job = job
+        self.calls = calls = CallTable(job)
+        self.links = links = Links(calls)
+        peers = peers_of(calls)
+        self.stages = find_stages(calls, peers)
+        # Outside a pipeline, a kernel that both sends and receives is an all-to-all or a ring.
+        pairwise = POINT_TO_POINT if self.stages else ("send", "recv")
+        collectives = [n for n, series in enumerate(calls.series) if series.operation not in pairwise]
+        rooted = calls.of_operations(*ROOTED)
+
+        rows, position = self._positions([n for n in collectives if calls.series[n].group], False)
+        links.meet(rows[~rooted[rows]], position[~rooted[rows]])
+        from_root = [(rows[rooted[rows]], position[rooted[rows]])]
+        pair_transfers(calls, links, peers)
+
+        rows, position = self._positions([n for n in collectives if not calls.series[n].group], True)
+        self.clocks = self._infer_groups(rows[~rooted[rows]], position[~rooted[rows]])
+        from_root.append((rows[rooted[rows]], position[rooted[rows]]))
+
+        shift = self.clocks.lane_shift()
+        for rows, position in from_root:
+            self._release_rooted(rows, position, shift)
+        unpaired = unpaired_transfers(calls)
+        self.infers_peers = bool(self.stages and len(unpaired))
+        if self.infers_peers:
+            self._infer_exchanges(infer_transfers(calls, links, unpaired, self.stages, shift))
+
+    def _positions(self, series: list[int], from_the_end: bool) -> tuple[Column, Column]:
+        """The rows of these series, and a number that calls share if their order allows them to match."""
+        calls, kinds = self.calls, Numbering()
+        size, step = calls.series_size[series], calls.lane_step[calls.series_lane[series]].tolist()
+        names = [
+            (s, calls.series[n].group, calls.series[n].operation) for n, s in zip(series, step, strict=True)
+        ]
+        exact = np.array([kinds[name, count] for name, count in zip(names, size.tolist(), strict=True)], int)
+        rows = spread(calls.series_first[series], size)
+        before_end = np.repeat(calls.series_first[series] + size, size) - rows
+        kind = np.repeat(exact, size)
+        if from_the_end:
+            loose = np.repeat(np.array([kinds[name] for name in names], int), size)
+            kind = np.where(before_end <= _COMMON_LAST_CALLS, loose, kind)
+        return rows, _refined(kind, before_end)
+
+    def _infer_groups(self, rows: Column, position: Column) -> Clocks:
+        """Clocks can be far off, and step marks can lie apart, so ends may agree by either."""
+        job, calls, links = self._job, self.calls, self.links
+        hosts = {rank.host for rank in job.ranks if rank.windows}
+        by_step_ends = None in hosts or len(hosts) > 1
+        self.infers_groups = bool(len(rows) and position.max() + 1 < len(rows))
+        self.splits_groups = False
+        if self.infers_groups:
+            tolerance = rough_tolerance(calls, rows, position, job.step_ns * job.marked)
+            tried = {
+                choice: by_ends(calls, rows, position, tolerance, Clocks(job, calls, links.together, choice))
+                for choice in ((False, True) if job.marked and by_step_ends else (False,))
+            }
+            by_step_ends = min(tried, key=lambda choice: tried[choice].max())
+            # Those first guesses correct the clocks, which then tell the groups more exactly.
+            together = links.together.copy()
+            together[rows] = links.meetings + tried[by_step_ends]
+            clocks = Clocks(job, calls, together, by_step_ends)
+            cluster = overlapping(calls, rows, by_ends(calls, rows, position, tolerance, clocks), clocks)
+            # Short calls of different stages often end together by chance.
+            waited = np.isin(cluster, cluster[calls.duration[rows] >= _BRIEF_SHARE * job.step_ns])
+            links.meet(rows, _refined(cluster, np.where(waited, 0, self._stage_of(rows))))
+            self.splits_groups = bool(cluster.max() + 1 > 1.5 * (position.max() + 1))
+        return Clocks(job, calls, links.together, by_step_ends)
+
+    def _infer_exchanges(self, certain: Column) -> None:
+        """A pipeline's kernels that send and receive may also be all-to-alls among the ranks of a stage."""
+        calls = self.calls
+        rows, position = self._positions(
+            [n for n, s in enumerate(calls.series) if s.operation == "sendrecv"], False
+        )
+        if not len(rows):
+            return
+        position = _refined(position, self._stage_of(rows))
+        tolerance = np.full(position.max() + 1, CLOCK_ERROR_NS)
+        cluster = by_ends(calls, rows, position, tolerance, self.clocks)
+        # Replicas in step also end their long waits for other stages together.
+        brief = np.isin(cluster, cluster[calls.duration[rows] < _BRIEF_SHARE * self._job.step_ns])
+        exchanges = brief & np.isin(cluster, cluster[~certain[rows]])
+        self.links.meet(rows[exchanges], cluster[exchanges])
+
+    def _stage_of(self, rows: Column) -> Column:
+        return np.array([self.stages.get(lane.rank, 0) for lane in self.calls.lanes])[self.calls.lane[rows]]
+
+    def _release_rooted(self, rows: Column, position: Column, shift: Column) -> None:
+        """Such a call waits for the last member that arrived while it ran, if any did."""
+        if not len(rows):
+            return
+        calls = self.calls
+        start = calls.start[rows] + shift[calls.lane[rows]]
+        end = start + calls.duration[rows]
+        # Ranking the times lets one search serve all positions.
+        ranked = np.unique(np.concatenate([start, end]), return_inverse=True)[1].reshape(2, -1)
+        begun, ended = ranked + position * 2 * len(rows)
+        order = np.argsort(begun)
+        last = order[np.searchsorted(begun[order], ended, "right") - 1]
+        waits = start[last] > start
+        waiting, awaited = rows[waits], rows[last[waits]]
+        self.links.release(waiting, calls.lane[awaited], calls.start[awaited], (end - start[last])[waits])
+
+    def linked_ranks(self) -> list[list[int]]:
+        """The sets of ranks that wait for each other, directly or not, in the usual step."""
+        calls = self.calls
+        pairs: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for one, another in self.links.lane_pairs():
+            pairs[calls.lane_step[one]].append((calls.lanes[one].rank, calls.lanes[another].rank))
+        steady = [number for number, key in enumerate(calls.keys) if key in self._job.ranks_of_step]
+        found = [_connected(pairs[number]) for number in steady[:: len(steady) // 8 + 1]]
+        found.sort(key=lambda sets: sum(len(members) - 1 for members in sets))
+        return found[len(found) // 2] if found else []
+
+
+def _refined(number: Column, other: Column) -> Column:
+    """Numbers the pairs of the two."""
+    return np.unique(number * (other.max(initial=0) + 1) + other, return_inverse=True)[1]
+
+
+def _connected(pairs: list[tuple[int, int]]) -> list[list[int]]:
+    # Union-find: each member points towards the one that stands for its set.
+    parent: dict[int, int] = {}
+
+    def root(member: int) -> int:
+        while parent.setdefault(member, member) != member:
+            parent[member] = parent[parent[member]]
+            member = parent[member]
+        return member
+
+    for one, another in pairs:
+        parent[root(another)] = root(one)
+    joined: dict[int, list[int]] = defaultdict(list)
+    for member in parent:
+        joined[root(member)].append(member)
+    return [sorted(members) for members in joined.values()]

@@ -1,0 +1,104 @@
+"""How much shorter the job's step would be with one fault mended."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchx_prof.analysis.replay.graph import Graph
+from torchx_prof.analysis.steps import median
+
+if TYPE_CHECKING:
+    from torchx_prof.analysis.job.model import JobSummary
+    from torchx_prof.analysis.replay.matching import Matching
+    from torchx_prof.traces.model import Column
+
+_MAX_PEERS = 32
+
+
+class Replay:
+    """A mend returns new `work`, which `saving` replays."""
+
+    def __init__(self, job: JobSummary, matching: Matching) -> None:
+        self._calls = calls = matching.calls
+        self._links = matching.links
+        self._graph = Graph(calls, matching.links)
+        self.work = self._graph.work
+        usable = [key in job.ranks_of_step for key in calls.keys]
+        self._usable = self._graph.valid & np.array(usable, bool)
+        self._lane_of = {(lane.key, lane.rank): number for number, lane in enumerate(calls.lanes)}
+
+    @property
+    def works(self) -> bool:
+        return bool(self._usable.any())
+
+    @cached_property
+    def _unchanged(self) -> Column:
+        return self._graph.lengths(self.work, self._links.transfer)
+
+    @property
+    def step_ns(self) -> int | None:
+        return median(self._unchanged[self._usable].tolist()) if self.works else None
+
+    def saving(
+        self, work: Column, before: Column | None = None, transfer: Column | None = None
+    ) -> int | None:
+        """The median over the steps. `before` is the work to compare with, by default the recorded one."""
+        if not self.works:
+            return None
+        longer = self._unchanged if before is None else self._graph.lengths(before, self._links.transfer)
+        shorter = self._graph.lengths(work, self._links.transfer if transfer is None else transfer)
+        return max(median((longer - shorter)[self._usable].tolist()), 0)
+
+    def saving_without_transfers(
+        self,
+    ) -> int | None:
+        return self.saving(self.work, transfer=np.zeros_like(self._links.transfer))
+
+    def shortened(self, lost: Mapping[int, int], first: bool = False) -> Column:
+        """Each of these ranks gains that time in each step: at its start if `first`, else all through it."""
+        own = self._calls.lane_own
+        gain = np.minimum([lost.get(lane.rank, 0) for lane in self._calls.lanes], own).astype(np.int64)
+        lane = self._graph.lane
+        if first:
+            return np.maximum(self.work - gain[lane], 0)
+        return (self.work * (1 - gain / np.maximum(own, 1))[lane]).astype(np.int64)
+
+    def like_peers(self, models: Sequence[tuple[Sequence[int], Sequence[int]]], mean: bool = False) -> Column:
+        """Each pair is some ranks and their peers. Each of the ranks reaches each call when its peers do."""
+        work = self.work.copy()
+        for ranks, peers in models:
+            for key in self._calls.keys:
+                lanes, theirs = (
+                    [n for r in some if (n := self._lane_of.get((key, r))) is not None]
+                    for some in (ranks, peers)
+                )
+                if lanes and theirs:
+                    self._follow(
+                        work, lanes, theirs if mean else theirs[:: len(theirs) // _MAX_PEERS + 1], mean
+                    )
+        return work
+
+    def _follow(self, work: Column, lanes: list[int], peers: list[int], mean: bool) -> None:
+        average = np.mean if mean else np.median
+        profiles = [self._profile(lane) for lane in peers]
+        usual: dict[int, Column] = {}
+        for lane in lanes:
+            own, points = self._profile(lane), self._graph.points(lane)
+            if len(own) not in usual:
+                # Where the peers make other calls, only the totals can be compared.
+                alike = [profile for profile in profiles if len(profile) == len(own)]
+                usual[len(own)] = average(alike or [profile[[0, -1]] for profile in profiles], axis=0)
+            target = usual[len(own)]
+            work[points] = np.interp(
+                self.work[points], own if len(target) == len(own) else own[[0, -1]], target
+            )
+
+    def _profile(self, lane: int) -> Column:
+        """The work done before each call of the step, between none and all of it."""
+        first, last = np.searchsorted(self._calls.lane, [lane, lane + 1])
+        before = np.sort(self.work[self._graph.issue[first:last]])
+        return np.concatenate([[0], before, self._calls.lane_own[lane : lane + 1]])

@@ -1,0 +1,45 @@
+"""The lines that the text and the page both show beside the findings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torchx_prof.analysis.units import duration, number_list, percent
+
+if TYPE_CHECKING:
+    from torchx_prof.analysis.findings.finding import Finding
+    from torchx_prof.report.model import ReportModel
+
+_LEAST_PHASE_SHARE = 0.005
+
+
+def saving_words(finding: Finding) -> str:
+    """Only where the saving is not the time that the finding's text names."""
+    saves = finding.saves_ns_per_step
+    if saves is None or abs(saves - finding.lost_ns_per_step) <= 0.1 * finding.lost_ns_per_step:
+        return ""
+    if saves < 0.01 * finding.lost_ns_per_step:
+        return " Mending this alone saves nothing."
+    return f" Mending this alone saves {duration(saves)}."
+
+
+def step_line(report: ReportModel) -> str | None:
+    if report.step_ns is None or report.mean_step_ns is None:
+        return None
+    text = f"Step: median {duration(report.step_ns)}, mean {duration(report.mean_step_ns)}"
+    phases = report.phases or {}
+    whole = sum(phases.values())
+    shares = [
+        f"{name} {percent(ns, whole)}" for name, ns in phases.items() if ns >= _LEAST_PHASE_SHARE * whole
+    ]
+    return f"{text}; {', '.join(shares)}" if shares else text
+
+
+def window_lines(report: ReportModel) -> list[str]:
+    """Only where the windows differ, and so the other figures are a mix."""
+    if not any(finding.kind == "slowdown" for finding in report.findings):
+        return []
+    return [
+        f"Window {w.index}, {number_list('step', w.steps)}: {duration(w.step_ns or 0)}. {w.verdict}"
+        for w in report.windows
+    ]
