@@ -4,6 +4,8 @@ import collections
 import contextlib
 import functools
 import gzip
+import importlib.util
+import itertools
 import json
 import os
 import re
@@ -19,7 +21,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.needs import ROOT
+from tests.needs import ROOT, unavailable
 from torchx_prof import Profile, protocol
 from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.node.capture.agent_link import AgentLink
@@ -91,10 +93,15 @@ class Trace:
             if r.name.startswith(prefix) and mark.start <= r.start < mark.end
         ]
 
-    def crossing(self):
+    def lines(self, step):
+        """The source marks. Under nsys, one that is dated back ends the one before it."""
+        marks = self.marked(SOURCE_MARK, step)
+        return [a._replace(end=min(a.end, b.start)) for a, b in itertools.pairwise(marks)] + marks[-1:]
+
+    def crossing(self, ranges=None):
         """Pairs of ranges on one thread that overlap though neither holds the other."""
         found, stacks = [], collections.defaultdict(list)
-        for inner in sorted(self.ranges, key=lambda r: (r.start, -r.end)):
+        for inner in sorted(ranges or self.ranges, key=lambda r: (r.start, -r.end)):
             stack = stacks[inner.thread] = [r for r in stacks[inner.thread] if r.end > inner.start]
             found += [(outer.name, inner.name) for outer in stack if outer.end < inner.end]
             stack.append(inner)
@@ -269,6 +276,11 @@ class Rank:
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
         self.stop_listening()
+
+
+def need(module):
+    if importlib.util.find_spec(module) is None:
+        unavailable(module, "pip install -r tests/agent/requirements.txt")
 
 
 def program(*parts):

@@ -1,14 +1,6 @@
 """The step clock in real frameworks, on the CPU."""
 
-import importlib.util
-
-from tests.agent.harness import exactly, program
-from tests.needs import unavailable
-
-
-def need(module):
-    if importlib.util.find_spec(module) is None:
-        unavailable(module, "pip install -r tests/agent/requirements.txt")
+from tests.agent.harness import exactly, need, program
 
 
 def accumulated(*steps):

@@ -36,6 +36,11 @@ class Patches:
         module, _, path = target.partition(":")
         after_import(module, functools.partial(self._add, path, wrap, aliases))
 
+    def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        if not self._removed:
+            self._patches.append(_Patch(owner, name, vars(owner)[name], replacement))
+            setattr(owner, name, replacement)
+
     def lift(self) -> None:
         for patch in reversed(self._patches):
             _swap(patch, patch.replacement, patch.original)
@@ -59,8 +64,7 @@ class Patches:
                 return
             replacement = wrap(original)
             for holder in _modules_with(name, original) if aliases else [owner]:
-                self._patches.append(_Patch(holder, name, original, replacement))
-                setattr(holder, name, replacement)
+                self.replace(holder, name, replacement)
         except Exception as error:
             # This may be inside the program's own import.
             self._failed(error)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import os
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 GUARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM)
@@ -17,6 +20,9 @@ _FINAL = (signal.SIGHUP, signal.SIGTERM)
 # How long nsys may take to fetch a cut window. A handler needs most of Slurm's 30 s for its checkpoint.
 _HANDLER_DELAY_S = 5.0
 _DEATH_DELAY_S = 25.0
+_RESEND_DELAY_S = 0.002
+# The agent's callbacks whose errors Python discards, and with them a handler's SystemExit.
+discarding: set[CodeType] = set()
 
 
 class _Handler:
@@ -27,6 +33,8 @@ class _Handler:
         self.replaced = replaced
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if callable(self.replaced) and _send_again_if_discarded(number, frame):
+            return
         if callable(self.replaced):
             self.guard.when_safe(lambda: self._run_programs_handler(number, frame))
         elif self.guard.installed(number) is self:
@@ -156,6 +164,29 @@ class SignalGuard:
         if numbers != self._announced:
             self._announced = numbers
             self._announce(numbers)
+
+
+def raised_by_handler(error: BaseException) -> bool:
+    """Whether it comes from one of the program's signal handlers, which run in the middle of any code."""
+    handlers = [_Handler.__call__, *map(signal.getsignal, signal.valid_signals())]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _send_again_if_discarded(number: int, frame: FrameType | None) -> bool:
+    if frame is None or not any(outer.f_code in discarding for outer, _ in traceback.walk_stack(frame)):
+        return False
+    receiver = threading.get_ident()
+
+    def send() -> None:
+        time.sleep(_RESEND_DELAY_S)
+        signal.pthread_kill(receiver, number)
+
+    try:
+        _thread.start_new_thread(send, ())
+    except RuntimeError:
+        return False
+    return True
 
 
 def _unwrapped(handler: Any) -> Any:

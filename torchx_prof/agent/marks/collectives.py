@@ -197,7 +197,7 @@ class Collectives:
     def _any_pending(self, *_: Any) -> bool:
         return bool(self._pending)
 
-    def _is_on_gloo(self, group: Any, tensors: Any, *_: Any) -> bool:
+    def _is_on_gloo(self, group: Any = None, tensors: Any = None, *_: Any) -> bool:
         return bool(tensors) and tensors[0].device.type in self._group(group).gloo_devices
 
     def _wrap_work_wait(self, function: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torchx_prof.agent.backends.backend import Backend, End
 from torchx_prof.agent.channel import Channel
-from torchx_prof.agent.hooks import dynamo
+from torchx_prof.agent.hooks import dynamo, signals
 
 _Result = TypeVar("_Result")
 
@@ -36,13 +36,15 @@ class Marker:
             end()
 
     def safely(self, action: Callable[..., _Result], *args: Any) -> _Result | None:
-        """Do our own work inside the program's call: unseen by torch.compile, and without raising."""
+        """Do our own work inside the program's call: unseen by torch.compile, and with no error of ours."""
         if self.thread is None:
             return None
         compiler = dynamo.swap_callback(None)
         try:
             return action(*args)
         except Exception as error:
+            if signals.raised_by_handler(error):
+                raise
             self.fail(error)
             return None
         finally:

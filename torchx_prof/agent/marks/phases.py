@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from types import MethodType
 from typing import Any
 
-from torchx_prof.agent.hooks import dynamo
+from torchx_prof.agent.hooks import dynamo, signals
 from torchx_prof.agent.hooks.patches import Patches
 from torchx_prof.agent.marks.marker import Marker
 from torchx_prof.agent.steps import updates
@@ -65,10 +66,10 @@ class Phases:
         # The training thread's innermost phase, leaving aside `gc` and `compile`, and its mark.
         self._phase: str | None = None
         self._mark: object = None
-        # A module that is called in a forward, a backward or a data set is part of that phase.
-        self.awaits_forward = True
+        self._module_call: _ModuleCall | None = None
         self._collection: object = None
         self._compilation: object = None
+        self._graphs: set[type] = set()
         self._unwatch: Callable[[], None] = lambda: None
 
     def install(self) -> None:
@@ -80,14 +81,14 @@ class Phases:
             add(target, functools.partial(self.wrap, "checkpoint"), aliases=True)
         for target in _CLOSURES:
             add(target, functools.partial(self.wrap, None))
-        add("torch.nn.modules.module:Module.__call__", lambda call: _ModuleCall(self, call))
+        add("torch.nn.modules.module:Module.__call__", self._stand_in_for_call)
         add("torch.autograd.variable:Variable._execution_engine", lambda engine: _Engine(self, engine))
+        self._wrap_compiled_forwards()
         updates.wrap_update = functools.partial(self._plain_wrap, "optimizer")
         gc.callbacks.append(self._on_collection)
         self._unwatch = dynamo.watch_compiles(self._compile_begins, self._compile_ends)
 
     def remove(self) -> None:
-        self.awaits_forward = False
         updates.wrap_update = None
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
@@ -95,13 +96,31 @@ class Phases:
 
     def wrap(self, phase: str | None, function: Any) -> Any:
         """`function`, with its calls marked as `phase`. None interrupts the phase around them."""
-        return functools.wraps(function)(self._plain_wrap(phase, function))
+        dynamo.never_compile(wrapper := self._plain_wrap(phase, function))
+        return functools.wraps(function)(wrapper)
+
+    def _stand_in_for_call(self, call: Any) -> _ModuleCall:
+        self._module_call = _ModuleCall(call, self.wrap("forward", call))
+        return self._module_call
+
+    def _wrap_compiled_forwards(self) -> None:
+        """A compiled function calls no module. Each of its graphs that has a backward is one of these."""
+        if "torch._dynamo" not in sys.modules:
+            return
+        for graph in sys.modules["torch"].autograd.Function.__subclasses__():
+            if (
+                graph.__name__ == "CompiledFunction"
+                and "forward" in vars(graph)
+                and graph not in self._graphs
+            ):
+                self._graphs.add(graph)
+                self._patches.replace(graph, "forward", staticmethod(self.wrap("forward", graph.forward)))
 
     def _plain_wrap(self, phase: str | None, function: Any) -> Any:
         marker = self._marker
 
         def in_phase(*args: Any, **kwargs: Any) -> Any:
-            if dynamo.tracing() or marker.thread != get_ident() or self._phase == phase:
+            if dynamo.tracing() or marker.thread != get_ident() or self._is_part_of_outer(phase, args):
                 return function(*args, **kwargs)
             outer = self._phase, self._mark
             try:
@@ -110,8 +129,16 @@ class Phases:
             finally:
                 marker.safely(self._leave, phase, *outer)
 
-        dynamo.never_compile(in_phase)
         return in_phase
+
+    def _is_part_of_outer(self, phase: str | None, args: tuple[Any, ...]) -> bool:
+        if phase != "forward":
+            return phase == self._phase
+        if self._phase == "optimizer":
+            # A closure calls the model, and a compiled update may call its own graph.
+            return isinstance(args[0], sys.modules["torch"].fx.GraphModule)
+        # A module that a forward, a backward or a data set calls is part of that phase.
+        return self._phase is not None
 
     def _enter(self, phase: str | None) -> None:
         if phase is None:
@@ -127,7 +154,8 @@ class Phases:
 
     def _set(self, phase: str | None, mark: object) -> None:
         self._phase, self._mark = phase, mark
-        self.awaits_forward = phase is None or phase == "optimizer"
+        if (call := self._module_call) is not None:
+            call.current = call.marked if phase is None or phase == "optimizer" else call.original
 
     def _on_collection(self, event: str, details: dict[str, int]) -> None:
         # On any thread: a collection holds the GIL, and so stops the training thread too.
@@ -148,6 +176,7 @@ class Phases:
     def _compile_ends(self) -> None:
         self._marker.safely(self._marker.end, self._compilation)
         self._patches.apply()
+        self._marker.safely(self._wrap_compiled_forwards)
 
 
 class _ModuleCall:
@@ -156,15 +185,12 @@ class _ModuleCall:
     Only the outermost call gets the wrapper. The guards look the function up on the class, and get torch's.
     """
 
-    def __init__(self, phases: Phases, call: Any) -> None:
-        self._phases = phases
-        self._call = call
-        self._marked = phases.wrap("forward", call)
+    def __init__(self, original: Any, marked: Any) -> None:
+        self.original = original
+        self.current = self.marked = marked
 
     def __get__(self, module: Any, kind: Any = None) -> Any:
-        if module is None:
-            return self._call
-        return MethodType(self._marked if self._phases.awaits_forward else self._call, module)
+        return self.original if module is None else MethodType(self.current, module)
 
 
 class _Engine:
@@ -178,5 +204,13 @@ class _Engine:
         return getattr(self._engine, name)
 
 
-for _function in (Phases._plain_wrap, Phases._on_collection, _ModuleCall.__get__, _Engine.__getattr__):
+signals.discarding.add(Phases._on_collection.__code__)
+# The program's calls reach these directly, perhaps from a function that is being compiled.
+for _function in (
+    Phases._plain_wrap,
+    Phases._is_part_of_outer,
+    Phases._on_collection,
+    _ModuleCall.__get__,
+    _Engine.__getattr__,
+):
     dynamo.never_compile(_function)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import operator
 import sys
 import threading
-from time import monotonic_ns
+from time import clock_gettime_ns, monotonic_ns, pthread_getcpuclockid
 from types import FrameType
 
 from torchx_prof.agent.marks.marker import Marker
@@ -14,7 +15,9 @@ from torchx_prof.agent.marks.source_lines import SourceLines
 from torchx_prof.agent.marks.ticker import Ticker
 from torchx_prof.notation import SOURCE_MARK
 
-_INTERVAL_NS = 5_000_000
+# A sample costs a launch-bound thread up to 0.3 ms, most of it in handing the GIL over and back.
+_INTERVAL_NS = 20_000_000
+_BLOCKED_NS = 2_000_000
 
 
 class StackSampler:
@@ -24,6 +27,9 @@ class StackSampler:
         self._line: str | None = None
         self._mark: object = None
         self._seen_at = self._due = monotonic_ns()
+        self._cpu_clock: int | None = None
+        self._cpu_ns = 0
+        self._was_blocked = False
         self._sampling = threading.Lock()
         self._ticker = Ticker(self._tick)
 
@@ -32,6 +38,9 @@ class StackSampler:
 
     def stop(self) -> None:
         self._ticker.stop()
+
+    def follow_this_thread(self) -> None:
+        self._cpu_clock = pthread_getcpuclockid(threading.get_ident())
 
     def sample_here(self) -> None:
         """On the training thread, before it holds the GIL for long."""
@@ -43,9 +52,23 @@ class StackSampler:
         return None if self._marker.stopped else _INTERVAL_NS / 1e9
 
     def _sample(self) -> None:
-        # A call that holds the GIL lets this thread in only as it returns. Its line is still the current one
-        # then, so a sample stands for the time since it was due.
-        self._see(_current_frames().get(self._marker.thread or 0), self._due)
+        self._see(_current_frames().get(self._marker.thread or 0), self._likely_change())
+
+    def _likely_change(self) -> int:
+        """When the thread came to its line, if that is a new one."""
+        now, before = monotonic_ns(), self._cpu_ns
+        if self._cpu_clock is not None:
+            # The thread may have ended.
+            with contextlib.suppress(OSError):
+                self._cpu_ns = clock_gettime_ns(self._cpu_clock)
+        ran = self._cpu_ns - before
+        last_sample = self._due - _INTERVAL_NS
+        blocked = now - last_sample - ran
+        was_blocked, self._was_blocked = self._was_blocked, blocked > _BLOCKED_NS
+        # The time off the CPU gives a sleep's edges more exactly than the samples do.
+        edge = last_sample + blocked if was_blocked else now - blocked
+        # A call that holds the GIL lets this thread in only as it returns, while its line is still current.
+        return min(edge, self._due)
 
     def _see(self, frame: FrameType | None, since: int) -> None:
         if not self._sampling.acquire(blocking=False):

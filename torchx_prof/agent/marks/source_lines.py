@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 import re
@@ -28,7 +29,7 @@ class SourceLines:
         self._scripts = sysconfig.get_path("scripts")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._roots = [os.path.dirname(script)] if script else []
-        if os.path.exists("/proc/self/cwd"):
+        with contextlib.suppress(OSError):
             self._roots.insert(0, os.getcwd())
 
     def describe(self, frame: FrameType | None) -> str | None:

@@ -28,7 +28,9 @@ class WindowMarks:
     def begin_step(self) -> None:
         """Called by the thread that trains."""
         if not self._marker.stopped:
-            self._marker.thread = threading.get_ident()
+            if self._marker.thread != threading.get_ident():
+                self._marker.thread = threading.get_ident()
+                self._try(self._sampler.follow_this_thread)
             self._try(self._collectives.install_if_needed)
 
     def close(self) -> None:
