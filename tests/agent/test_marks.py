@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import threading
 import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -87,6 +88,24 @@ def test_the_sampler_is_hidden_and_leaves_nothing_behind():
         if sampler in sys._current_frames():
             time.sleep(0.01)
     assert sampler not in sys._current_frames()
+
+
+def test_the_sampler_keeps_no_locals_of_the_program_alive():
+    def sampled():
+        activations = threading.Event()
+        while not any(name.endswith(" in sampled") for name in backend.names):
+            time.sleep(0.01)
+        return weakref.ref(activations)
+
+    marks, thresholds = WindowMarks(backend := Backend(), mock.Mock()), gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        marks.begin_step()
+        reference = sampled()
+        marks.close()
+        assert reference() is None
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def test_an_error_costs_only_the_later_marks_and_is_noted_once():

@@ -93,6 +93,7 @@ class Phases:
         with contextlib.suppress(ValueError):
             gc.callbacks.remove(self._on_collection)
         self._unwatch()
+        self._graphs.clear()
 
     def wrap(self, phase: str | None, function: Any) -> Any:
         """`function`, with its calls marked as `phase`. None interrupts the phase around them."""

@@ -52,7 +52,7 @@ class StackSampler:
         return None if self._marker.stopped else _INTERVAL_NS / 1e9
 
     def _sample(self) -> None:
-        self._see(_current_frames().get(self._marker.thread or 0), self._likely_change())
+        self._see(_frame_of(self._marker.thread or 0), self._likely_change())
 
     def _likely_change(self) -> int:
         """When the thread came to its line, if that is a new one."""
@@ -86,12 +86,15 @@ class StackSampler:
             self._sampling.release()
 
 
-def _current_frames() -> dict[int, FrameType]:
+def _frame_of(thread: int) -> FrameType | None:
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames()
+        return sys._current_frames().get(thread)
     # Python 3.11 can deadlock if it collects inside this call. No other thread runs between these four.
     calls = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
     enabled, _, frames, _ = map(operator.methodcaller("__call__"), calls)
     if not enabled:
         gc.disable()
-    return frames
+    frame = frames.get(thread)
+    # This frame is among them, and the cycle would keep the program's tensors until the next collection.
+    frames.clear()
+    return frame
