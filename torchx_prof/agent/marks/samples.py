@@ -17,7 +17,6 @@ from torchx_prof.notation import SOURCE_MARK
 
 # A sample costs a launch-bound thread up to 0.3 ms, most of it in handing the GIL over and back.
 _INTERVAL_NS = 20_000_000
-_BLOCKED_NS = 2_000_000
 
 
 class StackSampler:
@@ -64,7 +63,7 @@ class StackSampler:
         ran = self._cpu_ns - before
         last_sample = self._due - _INTERVAL_NS
         blocked = now - last_sample - ran
-        was_blocked, self._was_blocked = self._was_blocked, blocked > _BLOCKED_NS
+        was_blocked, self._was_blocked = self._was_blocked, blocked > ran / 10
         # The time off the CPU gives a sleep's edges more exactly than the samples do.
         edge = last_sample + blocked if was_blocked else now - blocked
         # A call that holds the GIL lets this thread in only as it returns, while its line is still current.
