@@ -1,4 +1,7 @@
-"""What profiling costs a job: bare, under a hand-written nsys line, and under torchx_prof, in turn."""
+"""What profiling costs a job: bare, under a hand-written nsys line, and under torchx_prof, in turn.
+
+Before that, what the marks of the `phases` option add to a step inside the window.
+"""
 
 import argparse
 import itertools
@@ -28,6 +31,8 @@ COMPARISONS = [
 ]
 STEP_TIMES = ("before", "inside", "after")
 WAITS = ("start-up", "opening", "closing", "longest after")
+# Timed steps to a block, and rounds of three blocks to a window. Kineto keeps a whole window in memory.
+MARKS_BLOCK, MARKS_ROUNDS = 6, {"nsys": 60, "torch": 25}
 
 
 def command(variant: str, kind: str, count: int, nsys: str, folder: Path) -> list[str]:
@@ -69,6 +74,31 @@ def measure(variant: str, kind: str, count: int, nsys: str) -> dict[str, float]:
     }
 
 
+def measure_marks(backend: str, rounds: int, nsys: str) -> list[dict[str, float]]:
+    """Separate runs differ by more than the marks cost, so one window has them on and off in turn."""
+    job = [sys.executable, str(Path(__file__).with_name("overhead_marks.py")), str(MARKS_BLOCK), str(rounds)]
+    with tempfile.TemporaryDirectory() as folder:
+        options = [f"--backend={backend}", "--steps=5:1000000", "--phases=false"]
+        options += [f"--out={folder}/run", f"--nsys={nsys}", "--gpu_metrics=off"]
+        words = [sys.executable, "-m", "torchx_prof", "exec", *options, "--", *job]
+        done = subprocess.run(words, capture_output=True, text=True)
+    if (start := done.stdout.find('{"rounds"')) < 0:
+        sys.exit(f"the job that times the marks failed: {done.stderr[-2000:]}")
+    return json.loads(done.stdout[start:].splitlines()[0])["rounds"]
+
+
+def print_marks_table(windows: int, quick: bool, nsys: str) -> None:
+    others = ("on", "off again")
+    columns = ("off, ms", "on / off", "off again / off", "on / off, paired", "off again / off, paired")
+    print(f"\n| launch-bound, inside | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
+    for backend, rounds in MARKS_ROUNDS.items():
+        found = [row for _ in range(windows) for row in measure_marks(backend, 3 if quick else rounds, nsys)]
+        calm = {variant: undisturbed([row[variant] for row in found]) for variant in found[0]}
+        cells = [f"{calm['off'] * 1000:.2f}", *(f"{calm[variant] / calm['off']:.3f}" for variant in others)]
+        cells += [spread([row[variant] / row["off"] for row in found]) for variant in others]
+        print(f"| {backend} | {' | '.join(cells)} |", flush=True)
+
+
 def undisturbed(steps: list[float]) -> float:
     """The first decile. A shared machine slows whole stretches; a cost per step shows in every step."""
     return statistics.quantiles(steps, n=10)[0]
@@ -83,9 +113,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7, help="at least 2")
     parser.add_argument("--quick", action="store_true", help="2 rounds of short jobs, against nsys by hand")
+    parser.add_argument("--marks", action="store_true", help="only the cost of phases and stack samples")
     args = parser.parse_args()
     rounds, comparisons = (2, COMPARISONS[-1:]) if args.quick else (max(args.rounds, 2), COMPARISONS)
     nsys = find_nsys() or sys.exit("nsys was not found; run scripts/get-nsys.sh")
+    print_marks_table(1 if args.quick else rounds, args.quick, nsys)
+    if args.marks:
+        return
     variants = list(dict.fromkeys(itertools.chain(*comparisons)))
     columns = (*STEP_TIMES, *WAITS)
     for kind, steps in PHASE_STEPS.items():

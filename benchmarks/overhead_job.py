@@ -36,18 +36,27 @@ def hand_placed_calls(first: int, stop: int) -> Callable[[int], None]:
     return before
 
 
-def main(kind: str, steps: int, by_hand: str) -> None:
+def build_step(kind: str) -> Callable[[], None]:
     torch.set_num_threads(1)
     width, layers, batch = SHAPES[kind]
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))).to(DEVICE)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     data = torch.randn(batch, width, device=DEVICE)
-    before = hand_placed_calls(*map(int, by_hand.split(":"))) if by_hand else None
-    ends = [time.time()]
-    for step in range(steps):
+
+    def train() -> None:
         optimizer.zero_grad()
         model(data).mean().backward()
         optimizer.step()
+
+    return train
+
+
+def main(kind: str, steps: int, by_hand: str) -> None:
+    train = build_step(kind)
+    before = hand_placed_calls(*map(int, by_hand.split(":"))) if by_hand else None
+    ends = [time.time()]
+    for step in range(steps):
+        train()
         if before:
             before(step + 1)
         if DEVICE == "cuda":
