@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import re
@@ -38,7 +39,7 @@ def test_torchx_run_leaves_a_report_per_rank_with_the_steps_asked_for(scheduler)
     assert re.search(
         rf"{'train-metrics/0' if scheduler == 'slurm' else ''}\S* {re.escape(verdict)}", done.stderr
     )
-    assert verdict in (run_dir / "report.html").read_text()
+    assert verdict in html.unescape(re.sub("</?code>", "`", (run_dir / "report.html").read_text()))
     assert not list(Path("tmp").glob("torchx-prof-*"))
 
 
