@@ -210,9 +210,9 @@ class Recorder:
             self.guard.engage()
         if self._probes is not None:
             self._probes.begin_step(self._step)
+        backend.begin_step(self._step)
         if self._marks is not None:
             self._marks.begin_step()
-        backend.begin_step(self._step)
         self.marking = backend
 
     def _open_window(self, backend: Backend, window: Window, step: int) -> None:

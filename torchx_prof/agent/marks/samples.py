@@ -40,6 +40,8 @@ class StackSampler:
 
     def follow_this_thread(self) -> None:
         self._cpu_clock = pthread_getcpuclockid(threading.get_ident())
+        # No mark is dated back to before this, when the profiler was still starting.
+        self._seen_at, self._cpu_ns = monotonic_ns(), clock_gettime_ns(self._cpu_clock)
 
     def sample_here(self) -> None:
         """On the training thread, before it holds the GIL for long."""
