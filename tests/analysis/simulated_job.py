@@ -36,6 +36,9 @@ class Shape:
     jitter: float = 0.0  # the standard deviation of a kernel's length, as a share of it
     clock_offset_ms: float = 0.0
     named: bool = True  # whether the traces state groups and peers
+    opening_ms: float = 0.0  # a kernel that every stage runs before its first receive
+    closing: bool = True  # whether an all-reduce across the stages ends each step
+    shows_sends: bool = True
     # Faults: how many times as long a rank computes, and how long it loads data in each step.
     slow: dict = field(default_factory=dict)
     loading_ms: dict = field(default_factory=dict)
@@ -75,7 +78,7 @@ def program(shape, stage, replica, shard):
     forward, backward = layer(10), layer(20)
     count = shape.micro_batches
     ahead = count if shape.schedule == "gpipe" else min(shape.stages - stage - 1, count)
-    parts = [("data",)]
+    parts = [("data",), *[("work", shape.opening_ms)] * bool(shape.opening_ms)]
     for _ in range(ahead):
         parts += [transfer("recv", -1), *forward, transfer("send", 1)]
     parts += [transfer("recv", -1)] * (ahead < count)
@@ -84,7 +87,11 @@ def program(shape, stage, replica, shard):
         parts += [transfer("send", -1) + (transfer("recv", -1) if left else [])]
     for _ in range(ahead):
         parts += [transfer("recv", 1), *backward, transfer("send", -1)]
-    parts += [*collective("allreduce", replicas, 1.5), *collective("allreduce", line, 0.05), ("work", 2)]
+    parts += [
+        *collective("allreduce", replicas, 1.5),
+        *collective("allreduce", line, 0.05) * shape.closing,
+        ("work", 2),
+    ]
     return me, [part for part in parts if part]
 
 
@@ -140,7 +147,7 @@ def trace_of(shape, rank, bounds, events):
             ranges.append((start, end, number(names, what)))
         elif what == "bf16_gemm":
             kernels.append((start, end, number(names, what), -1))
-        else:
+        elif what := [call for call in what if shape.shows_sends or call[0] != "send"]:
             calls = tuple(Communication(op, str(group), group, peer=peer) for op, group, peer, _ in what)
             statement = number(stated, calls) if shape.named else -1
             kernels.append((start, end, number(names, KERNELS[what[0][0]]), statement))

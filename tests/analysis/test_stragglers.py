@@ -123,3 +123,72 @@ def test_without_collectives_only_input_time_names_a_rank(tmp_path):
         )
     report = report_on(tmp_path, *traces)
     assert (named(report), report.stragglers[0].basis) == ({1: 40}, "input")
+
+
+def test_mending_the_latest_rank_saves_only_its_lead_over_the_next(tmp_path):
+    job = data_parallel(
+        4,
+        data=lambda rank, step: 301 if rank == 1 else 1,
+        compute=lambda rank, step: 260 if rank == 3 else 60,
+    )
+    report = report_on(tmp_path, *job)
+    assert named(report) == {1: 300, 3: 200}
+    assert [(f.ranks, round(f.saves_ns_per_step / MS), f.assumes) for f in report.findings] == [
+        ([1], 100, "it works like its peers"),
+        ([3], 0, "it works like its peers"),
+    ]
+    assert "Mending this alone saves 100 ms." in str(report)
+
+
+def test_a_rank_whose_extra_work_holds_up_nobody_is_not_named(tmp_path):
+    """Rank 3 works on while ranks 0 and 1 are in a slow transfer, and still reaches the last call first."""
+    traces = [Kineto(rank) for rank in range(4)]
+    for step, rank in np.ndindex(4, 4):
+        now, transfer, more = 100 * step, 50 if rank < 2 else 5, 30 if rank == 3 else 1
+        trace = traces[rank].step(step, now, 100).kernel("matmul", now, 45)
+        trace.all_reduce(now + 45, transfer, group=[0, 1] if rank < 2 else [2, 3])
+        trace.kernel("matmul", now + 45 + transfer, more)
+        trace.all_reduce(now + 45 + transfer + more, 55 - transfer - more, group=[0, 1, 2, 3])
+    report = report_on(tmp_path, *traces)
+    assert [(finding.kind, finding.ranks) for finding in report.findings] == [
+        ("exposed_communication", [0, 1])
+    ]
+
+
+def test_a_ring_of_sends_and_receives_is_no_pipeline(tmp_path):
+    traces = [Kineto(rank) for rank in range(3)]
+    for step, rank in np.ndindex(4, 3):
+        now, work = 100 * step, 98 if rank == 2 else 60
+        traces[rank].step(step, now, 100).kernel("matmul", now, work)
+        for name, key, peer in (("send", "Dst Rank", rank + 1), ("recv", "Src Rank", rank - 1)):
+            stated = {"Collective name": name, "Process Group Name": "0", key: peer % 3}
+            traces[rank].kernel("ncclDevKernel_SendRecv", now + work, 100 - work, **stated)
+    report = report_on(tmp_path, *traces)
+    assert [(finding.kind, finding.ranks) for finding in report.findings] == [("straggler", [2])]
+
+
+def test_a_delay_that_travels_round_an_unnamed_ring_is_put_on_its_source(tmp_path):
+    traces = [Kineto(rank) for rank in range(4)]
+    for step in range(4):
+        ready = [400 * step + 200 * (rank == 1) for rank in range(4)]
+        for rank, trace in enumerate(traces):
+            trace.step(step, 400 * step, 400).range("data", 400 * step, ready[rank] - 400 * step + 0.001)
+        for _ in range(3):
+            left = [max(ready[rank - 1], ready[rank]) + 1 for rank in range(4)]
+            for trace, start, end in zip(traces, ready, left, strict=True):
+                trace.kernel("ncclDevKernel_SendRecv", start, end - start).kernel("flash", end, 65)
+            ready = [end + 65 for end in left]
+        for trace, start in zip(traces, ready, strict=True):
+            trace.all_reduce(start, 400 * step + 400 - start)
+    report = report_on(tmp_path, *traces)
+    assert [(f.kind, f.ranks, round(f.saves_ns_per_step / MS)) for f in report.findings] == [
+        ("straggler", [1], 200)
+    ]
+
+
+def test_a_late_majority_is_an_imbalance(tmp_path):
+    report = report_on(tmp_path, *data_parallel(8, compute=lambda rank, step: 80 if rank < 6 else 60))
+    assert (named(report), report.verdict.partition(". ")[0]) == (
+        {},
+        "Imbalance: most ranks work about 20.0 ms a step longer than ranks 6-7.",
+    )

@@ -39,6 +39,9 @@ class Intervals:
         first, last = int(self.start[0]), int(self.end[-1])
         return (self.gaps(first, last) | other).gaps(first, last)
 
+    def __and__(self, other: Intervals) -> Intervals:
+        return self - (self - other)
+
     @property
     def length(self) -> int:
         return int((self.end - self.start).sum())

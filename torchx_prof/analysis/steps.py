@@ -90,8 +90,12 @@ def distorted_edges(durations: Sequence[int]) -> set[int]:
         distorted.add(len(durations) - 1)
         durations = durations[:-1]
     if len(durations) > 1:
-        usual, edges = usual_length(durations), (0, len(durations) - 1)
-        distorted |= {edge for edge in edges if abs(durations[edge] - usual) > _EDGE_TOLERANCE * usual}
+        # Where every other step pauses, both lengths are usual.
+        ordered = sorted(durations[1:-1])
+        usual = [usual_length(durations), *ordered[len(ordered) // 4 :][: len(ordered) > 2]]
+        for edge in (0, len(durations) - 1):
+            if all(abs(durations[edge] - length) > _EDGE_TOLERANCE * length for length in usual):
+                distorted.add(edge)
     return distorted
 
 

@@ -98,7 +98,7 @@ class ReportModel:
                 {rank: waited[rank] for rank in ranks if rank in waited}
                 for ranks in self.analysis.peers.linked
             ]
-            for key, waited in self.analysis.waits.items()
+            for key, waited in self.analysis.all_waits.items()
         }
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torchx_prof.analysis.blame.peers import Peers
+from torchx_prof.analysis.blame.spikes import find_spikes
 from torchx_prof.analysis.blame.stragglers import Straggler, find_stragglers
 from torchx_prof.analysis.blame.unknown_collectives import suspected_collective
 from torchx_prof.analysis.replay.matching import Matching
@@ -23,8 +24,12 @@ PerStep = dict["StepKey", dict[int, int]]
 
 
 class JobAnalysis:
-    def __init__(self, job: JobSummary) -> None:
-        self.job = job
+    def __init__(self, whole: JobSummary) -> None:
+        self.whole = whole
+        self.spikes, lengthened = find_spikes(whole)
+        # What holds in every step is judged on the usual steps.
+        enough = len(whole.ranks_of_step) - len(lengthened) > 0
+        self.job = job = whole.without(lengthened) if lengthened and enough else whole
         self.matching = Matching(job)
         self.peers = Peers(job, self.matching)
         self.replay = Replay(job, self.matching)
@@ -45,26 +50,34 @@ class JobAnalysis:
         return np.minimum(self.matching.calls.blocked, self.matching.links.transfer)
 
     @cached_property
-    def transfers(self) -> PerStep:
-        """How long each rank was blocked by transfers, in the steps that were replayed."""
+    def _lane_transfers(self) -> Column:
         calls = self.matching.calls
-        return self._per_step(calls.per_lane(calls.last_parts(self.exposed_transfer)))
+        return calls.per_lane(calls.last_parts(self.exposed_transfer))
+
+    @cached_property
+    def transfers(self) -> PerStep:
+        """How long each rank was blocked by transfers, in the usual steps that were replayed."""
+        return self._per_step(self.job, self._lane_transfers)
 
     @cached_property
     def waits(self) -> PerStep:
         """Likewise, how long it was blocked until other ranks came. Empty if no calls match."""
-        if not self.peers.linked:
-            return {}
-        blocked = self._per_step(self.matching.calls.per_lane(self.matching.calls.waits))
-        return {
-            key: {rank: ns - self.transfers[key][rank] for rank, ns in ranks.items()}
-            for key, ranks in blocked.items()
-        }
+        return {key: ranks for key, ranks in self.all_waits.items() if key in self.job.ranks_of_step}
 
-    def _per_step(self, per_lane: Column) -> PerStep:
+    @cached_property
+    def all_waits(self) -> PerStep:
+        """With the steps that spike."""
+        calls = self.matching.calls
+        return (
+            self._per_step(self.whole, calls.per_lane(calls.waits) - self._lane_transfers)
+            if self.peers.linked
+            else {}
+        )
+
+    def _per_step(self, job: JobSummary, per_lane: Column) -> PerStep:
         found: PerStep = {}
         for lane, ns in zip(self.matching.calls.lanes, per_lane.tolist(), strict=True):
-            if lane.rank in self.job.ranks_of_step.get(lane.key, ()):
+            if lane.rank in job.ranks_of_step.get(lane.key, ()):
                 found.setdefault(lane.key, {})[lane.rank] = ns
         return found
 

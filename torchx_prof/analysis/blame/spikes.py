@@ -11,6 +11,7 @@ import numpy as np
 
 from torchx_prof.analysis.blame.where import Located, locate_time
 from torchx_prof.analysis.job.rank_step import RankStep, StepKey, extra_times, place_times
+from torchx_prof.analysis.steps import median
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.model import JobSummary
@@ -34,7 +35,8 @@ class Spike:
     excess_ns: int
     ranks: list[int]  # those whose own work took longer; none if the traces do not show who
     located: Located
-    in_communication: bool = False
+    # `communication`; `calls` where the step makes calls that the usual one does not; or `kernels`.
+    cause: str | None = None
 
 
 class _Excess(NamedTuple):
@@ -42,18 +44,22 @@ class _Excess(NamedTuple):
     usual: Column
 
 
-def find_spikes(job: JobSummary) -> list[Spike]:
+def find_spikes(job: JobSummary) -> tuple[list[Spike], set[StepKey]]:
+    """The spikes, and all the steps that they lengthen on any rank."""
     by_window: dict[int, list[StepKey]] = defaultdict(list)
     for key, steps in job.ranks_of_step.items() if job.marked else ():
         by_window[next(iter(steps.values())).window.index].append(key)
-    found = [spike for keys in by_window.values() if len(keys) >= _MIN_STEPS for spike in _spikes(job, keys)]
+    found: list[Spike] = []
+    lengthened: set[StepKey] = set()
+    for keys in by_window.values():
+        found += _spikes(job, keys, lengthened) if len(keys) >= _MIN_STEPS else []
     spiking = {spike.key for spike in found}
     for spike in sorted(found, key=lambda spike: -spike.excess_ns)[:_MAX_PLACED]:
         _place(spike, job, spiking)
-    return found
+    return found, lengthened
 
 
-def _spikes(job: JobSummary, keys: list[StepKey]) -> list[Spike]:
+def _spikes(job: JobSummary, keys: list[StepKey], lengthened: set[StepKey]) -> list[Spike]:
     ranks = sorted({rank for key in keys for rank in job.ranks_of_step[key]})
 
     def excess(figure: Callable[[RankStep], int]) -> _Excess:
@@ -71,9 +77,11 @@ def _spikes(job: JobSummary, keys: list[StepKey]) -> list[Spike]:
         return []
     own, loading = excess(lambda step: step.own_ns).ns, excess(lambda step: step.cost.input_ns).ns
     shows_waits = job.shows_waits and not any(window.lacks_sends for window in job.windows)
-    spikes, explained = [], np.zeros(len(keys) + 1, bool)
+    was_long = job.table(ranks, _previous_ns, keys) - length.usual >= least
+    spikes = []
     for step in np.flatnonzero(long.any(axis=0)).tolist():
         longest = int(length.ns[long[:, step], step].max())
+        lengthened.add(keys[step])
         culprits = own[:, step] >= _EXPLAINED * longest
         if len(ranks) > 1 and not shows_waits:
             # Waiting passes for work here. Loading data does not, nor a pause that held up nobody else.
@@ -81,12 +89,26 @@ def _spikes(job: JobSummary, keys: list[StepKey]) -> list[Spike]:
             loads = loading[:, step] >= _EXPLAINED * longest
             culprits = loads if loads.any() else culprits & (not felt.all())
         # A pause after a step's last call holds up the other ranks in their next step.
-        echo = explained[step - 1] and not (long[:, step - 1] & long[:, step]).any()
-        if culprits.any() or (not echo and 2 * long[:, step].sum() >= len(ranks)):
-            explained[step] = True
+        paused = was_long[:, step] & ~long[:, step]
+        if step == 0 and not culprits.any():
+            # That step was left out as the profiler's, which never delays the end of one.
+            culprits = paused
+        if culprits.any() or (not paused.any() and 2 * long[:, step].sum() >= len(ranks)):
             named = [rank for rank, guilty in zip(ranks, culprits, strict=True) if guilty]
-            spikes.append(Spike(keys[step], longest, named, Located(), shows_waits and not named))
+            spikes.append(
+                Spike(
+                    keys[step],
+                    longest,
+                    named,
+                    Located(),
+                    "communication" if shows_waits and not named else None,
+                )
+            )
     return spikes
+
+
+def _previous_ns(step: RankStep) -> int:
+    return step.window.steps[step.position - 1].length_ns if step.position else 0
 
 
 def _low_medians(values: Column) -> Column:
@@ -96,12 +118,22 @@ def _low_medians(values: Column) -> Column:
 
 def _place(spike: Spike, job: JobSummary, spiking: set[StepKey]) -> None:
     present = job.ranks_of_step[spike.key]
-    if spike.in_communication:
-        step = max(present.values(), key=lambda step: step.cost.blocked_ns)
-        spike.located = locate_time(place_times([step], "blocked"), spike.excess_ns)
-    elif spike.ranks:
+    if spike.ranks:
         rank = max(spike.ranks, key=lambda rank: present[rank].own_ns)
-        step = present[rank]
-        usual = [s for key, s in job.steady[rank].items() if key not in spiking and s.window is step.window]
-        usual = usual[:: len(usual) // _USUAL_STEPS + 1]
+    else:
+        rank = max(present, key=lambda rank: present[rank].cost.blocked_ns)
+    step = present[rank]
+    usual = [s for key, s in job.steady[rank].items() if key not in spiking and s.window is step.window]
+    usual = usual[:: len(usual) // _USUAL_STEPS + 1]
+    if spike.ranks:
         spike.located = locate_time(extra_times([step], usual), spike.excess_ns)
+        if step.cost.compute_ns - median(s.cost.compute_ns for s in usual) >= _EXPLAINED * spike.excess_ns:
+            spike.cause = "kernels"
+    elif spike.cause:
+        spike.located = locate_time(place_times([step], "blocked"), spike.excess_ns)
+        if step.position < step.window.call_steps and _calls(step) > median(map(_calls, usual)):
+            spike.cause = "calls"
+
+
+def _calls(step: RankStep) -> int:
+    return sum(len(calls.start_ns) for calls in step.window.collectives if calls.step_index == step.position)

@@ -62,8 +62,10 @@ def communication_findings(analysis: JobAnalysis) -> Iterator[Finding]:
         if lost.located.site:
             text += f" The calls are made {lost.located.site}."
         hint = _advice(lost, operation, between_layers)
-        if not matched:
+        if len(job.steady) < job.world_size and not matched:
             hint = f"Some of it may be waiting for a late rank, which traces of all ranks would show. {hint}"
+        elif job.world_size > 1 and not matched:
+            hint = f"Some of it may be waiting for a late rank: these calls could not be matched. {hint}"
         saves = analysis.replay.saving_without_transfers()
         yield lost.finding(
             "exposed_communication",

@@ -87,7 +87,7 @@ def saving_without(
     if not analysis.peers.linked and len(lost.ranks) < len(analysis.job.steady):
         # The other ranks' waits for these pass for work of their own, which no replay would shorten.
         return None
-    return analysis.replay.saving(analysis.replay.shortened(lost_ns, first))
+    return analysis.replay.saving(analysis.replay.shortened(lost_ns, "start" if first else "stalls"))
 
 
 def within_the_hosts_pace(job: JobSummary, saving: int | None) -> int | None:

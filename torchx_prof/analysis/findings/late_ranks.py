@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torchx_prof.analysis.blame.analysis import per_rank
 from torchx_prof.analysis.blame.stragglers import MIN_STEPS, LateRanks
 from torchx_prof.analysis.blame.where import Located, locate_time
 from torchx_prof.analysis.findings import advice
-from torchx_prof.analysis.findings.finding import Finding, LostTime, costly
+from torchx_prof.analysis.findings.finding import Finding, LostTime
 from torchx_prof.analysis.job.rank_step import extra_times
 from torchx_prof.analysis.rank.phases import PAUSES
 from torchx_prof.analysis.steps import median
@@ -18,8 +19,9 @@ if TYPE_CHECKING:
     from torchx_prof.analysis.blame.analysis import JobAnalysis
 
 _IMBALANCE_SHARE = 0.10
+_EARLY_SHARE = 0.15
 # Waiting that even work would not shorten by this share of the step has another cause.
-_MIN_SAVED = 0.03
+_MIN_SAVED = 0.02
 _ADVICE = {
     "input": f"Check its shard and storage. Try {advice.INPUT}.",
     "gpu": "Compare its clocks and temperature with the others', and check that it gets no larger batches.",
@@ -81,24 +83,32 @@ def _imbalance(analysis: JobAnalysis) -> Iterator[Finding]:
     if len(steps) < MIN_STEPS or not peers.sets:
         return
     waited = median(sum(ranks.values()) / len(ranks) for ranks in steps)
-    if waited < _IMBALANCE_SHARE * job.step_ns:
+    # Where most ranks are equally late, a few do all the waiting.
+    usual = {} if peers.stages else per_rank(analysis.waits)
+    early = [rank for rank, ns in usual.items() if ns - min(usual.values()) >= _EARLY_SHARE * job.step_ns]
+    if waited < _IMBALANCE_SHARE * job.step_ns and not early:
         return
     saves = replay.saving(replay.like_peers([(ranks, ranks) for ranks in peers.sets], mean=True)) or 0
-    if saves < _MIN_SAVED * job.step_ns:
-        return
     # In a pipeline most of the waiting is the bubble.
-    lost_ns = saves if peers.stages else waited
-    for lost in costly(job, {rank: lost_ns for ranks in steps for rank in ranks}, _IMBALANCE_SHARE, None):
-        lost.located = _where_the_last_works(analysis)
-        words = f" It spends the extra time {lost.located.words}." if lost.located.words else ""
-        yield lost.finding(
-            "imbalance",
-            f"Imbalance: ranks wait {lost.amount} for the last one, and no rank is steadily last.{words}",
-            "Even out the batches, for example by sequence length, and collect garbage on all ranks at once.",
-            saves,
-            "each step's work is spread evenly over the peers",
-            steps_compared=len(steps),
-        )
+    if saves < (_IMBALANCE_SHARE if peers.stages else _MIN_SAVED) * job.step_ns:
+        return
+    lost = LostTime(
+        job, sorted({rank for ranks in steps for rank in ranks}), saves if peers.stages else waited
+    )
+    text = f"Imbalance: ranks wait {lost.amount} for the last one, and no rank is steadily last."
+    if waited < _IMBALANCE_SHARE * job.step_ns:
+        longer = duration(median(usual[rank] for rank in early))
+        text = f"Imbalance: most ranks work about {longer} a step longer than {number_list('rank', early)}."
+    lost.located = _where_the_last_works(analysis)
+    words = f" The last spends the extra time {lost.located.words}." if lost.located.words else ""
+    yield lost.finding(
+        "imbalance",
+        text + words,
+        "Even out the batches, for example by sequence length, and collect garbage on all ranks at once.",
+        saves,
+        "each step's work is spread evenly over the peers",
+        steps_compared=len(steps),
+    )
 
 
 def _where_the_last_works(analysis: JobAnalysis) -> Located:

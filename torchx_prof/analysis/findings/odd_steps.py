@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchx_prof.analysis.blame.spikes import Spike, find_spikes
+from torchx_prof.analysis.blame.spikes import Spike
 from torchx_prof.analysis.blame.where import Located, locate_time
 from torchx_prof.analysis.findings import advice
 from torchx_prof.analysis.findings.finding import Evidence, Finding
@@ -25,14 +25,16 @@ _MAX_SPIKE_FINDINGS = 4
 # How much longer a window's steps must be than another's, with a GPU and without.
 _SLOWER, _SLOWER_WITHOUT_GPU = 0.10, 0.25
 _MAX_PLACED_RANKS = 8
-_IN_COMMUNICATION = (
-    "No profiled rank works longer in those steps. Profile all ranks, and check the network at those times."
-)
+_ADVICE = {
+    "communication": "No profiled rank works longer then. Profile all ranks, and check the network.",
+    "calls": "They make calls that the usual step does not, as gradient accumulation or an evaluation does.",
+    "kernels": "The GPU computes longer then. Look for larger batches, an evaluation or another update.",
+}
 _UNPLACED = "See those steps with `torchx-prof timeline`. A window with `phases` on names the line."
 
 
 def spike_findings(analysis: JobAnalysis) -> Iterator[Finding]:
-    job, spikes = analysis.job, find_spikes(analysis.job)
+    job, spikes = analysis.whole, analysis.spikes
     if sum(spike.excess_ns for spike in spikes) < _SPIKES_SHARE * job.step_ns * len(job.ranks_of_step):
         return
     alike: dict[tuple[object, ...], list[Spike]] = defaultdict(list)
@@ -40,30 +42,31 @@ def spike_findings(analysis: JobAnalysis) -> Iterator[Finding]:
         where = spike.located.where
         # Garbage is collected at whatever line the program has reached.
         place = "gc" if where.phase == "gc" else where.source or where.range or where.operator
-        alike[place, spike.in_communication, bool(spike.ranks)].append(spike)
+        alike[place, spike.cause, bool(spike.ranks)].append(spike)
     groups = sorted(alike.values(), key=lambda group: -sum(spike.excess_ns for spike in group))
     for group in groups[:_MAX_SPIKE_FINDINGS]:
-        yield _spikes(job, group)
+        yield _spikes(analysis, group)
     if rest := [spike for group in groups[_MAX_SPIKE_FINDINGS:] for spike in group]:
-        yield _spikes(job, [Spike(spike.key, spike.excess_ns, spike.ranks, Located()) for spike in rest])
+        yield _spikes(analysis, [Spike(spike.key, spike.excess_ns, spike.ranks, Located()) for spike in rest])
 
 
-def _spikes(job: JobSummary, spikes: list[Spike]) -> Finding:
+def _spikes(analysis: JobAnalysis, spikes: list[Spike]) -> Finding:
+    job = analysis.whole
     worst = max(spikes, key=lambda spike: spike.excess_ns)
     steps = sorted({spike.key[0] or 0 for spike in spikes})
     ranks = sorted({rank for spike in spikes for rank in spike.ranks})
     lost_ns = sum(spike.excess_ns for spike in spikes) // max(len(job.ranks_of_step), 1)
     verb = "takes" if len(steps) == 1 else "take up to"
     text = f"Spikes: {number_list('step', steps)} {verb} {duration(worst.excess_ns)} longer than the usual "
-    text += duration(job.step_ns)
-    if worst.in_communication:
+    text += duration(analysis.job.step_ns)
+    if worst.cause in ("communication", "calls"):
         text += ", blocked in communication"
     elif ranks and len(job.ranks) > 1:
         text += (
             ", on all ranks" if len(ranks) == len(job.ranks) else f", because of {number_list('rank', ranks)}"
         )
     text += f"{worst.located.clause(worst.excess_ns)}. That adds {duration(lost_ns)} to the mean step."
-    hint = _IN_COMMUNICATION if worst.in_communication else advice.for_place(worst.located.where) or _UNPLACED
+    hint = _ADVICE[worst.cause] if worst.cause else advice.for_place(worst.located.where) or _UNPLACED
     evidence: dict[str, Evidence] = {
         "step_ns": job.step_ns,
         "steps": steps,
@@ -90,7 +93,7 @@ def differing_windows(windows: dict[int, JobSummary]) -> tuple[int, int] | None:
 
 
 def slowdown(slow: JobAnalysis, fast: JobSummary, slow_index: int, fast_index: int) -> Finding:
-    job = slow.job
+    job = slow.whole
     lost_ns = job.step_ns - fast.step_ns
     before, after = (each.per_rank(lambda step: step.own_ns) for each in (fast, job))
     ranks = [rank for rank, ns in after.items() if rank in before and ns - before[rank] >= lost_ns / 2]

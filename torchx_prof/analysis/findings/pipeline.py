@@ -11,7 +11,7 @@ from torchx_prof.analysis.blame.analysis import per_rank
 from torchx_prof.analysis.blame.stragglers import steadily_over
 from torchx_prof.analysis.blame.where import locate_time
 from torchx_prof.analysis.findings.finding import Finding, LostTime
-from torchx_prof.analysis.job.rank_step import extra_times
+from torchx_prof.analysis.job.rank_step import RankStep, extra_times
 from torchx_prof.analysis.units import duration, number_list
 
 if TYPE_CHECKING:
@@ -31,14 +31,16 @@ def pipeline_findings(analysis: JobAnalysis) -> Iterator[Finding]:
         yield from _bubble(analysis)
 
 
+def _layers_ns(step: RankStep) -> int:
+    """Without the stalls, which have findings of their own. Moving layers would not mend them."""
+    return step.own_ns - step.cost.input_ns - step.cost.host_gap_ns - step.cost.sync_gap_ns
+
+
 def _imbalance(analysis: JobAnalysis) -> Iterator[Finding]:
     job, stages, replay = analysis.job, analysis.peers.stages, analysis.replay
     late = {straggler.rank for straggler in analysis.stragglers}
     members = [[rank for rank in ranks if rank not in late] for ranks in stages.values()]
-    # Loading data is the first stage's lot, and has a finding of its own.
-    tables = [
-        np.sort(job.table(ranks, lambda step: step.own_ns - step.cost.input_ns), axis=0) for ranks in members
-    ]
+    tables = [np.sort(job.table(ranks, _layers_ns), axis=0) for ranks in members]
     work = np.array([table[(len(table) - 1) // 2] for table in tables])
     work = work[:, ~np.isnan(work).any(axis=0)]
     if not job.marked or not work.size:

@@ -117,7 +117,12 @@ def _host_stall(analysis: JobAnalysis) -> Iterator[Finding]:
 
 
 def _synchronisation(analysis: JobAnalysis) -> Iterator[Finding]:
-    lost_ns = _cost(analysis, "sync_gap_ns")
+    # A straggler's stall that follows a blocking call lies in both kinds of gap.
+    delays = {s.rank: s.delay_ns_per_step for s in analysis.stragglers if s.cause in ("host", None)}
+    lost_ns = {
+        rank: max(cost.sync_gap_ns - max(delays.get(rank, 0) - cost.host_gap_ns, 0), 0)
+        for rank, cost in analysis.job.costs.items()
+    }
     for lost in costly(analysis.job, lost_ns, _SYNC_SHARE, "sync_gap"):
         count = lost.typical("sync_count")
         calls = (row.name for row in lost.window.averages.get("cuda_calls", []))
@@ -163,7 +168,7 @@ def _copies(analysis: JobAnalysis) -> Iterator[Finding]:
         yield lost.finding(
             "copies",
             f"Copies{lost.on_ranks}: {lost.amount} with no kernel beside them, mostly `{name}`{site}.",
-            _HOST_COPIES if "HtoD" in name or "DtoH" in name else _DEVICE_COPIES,
+            _DEVICE_COPIES if "DtoD" in name or "Memset" in name else _HOST_COPIES,
             within_the_hosts_pace(job, saving_without(analysis, lost, lost_ns)),
             "the copies run beside compute",
             copy=name,

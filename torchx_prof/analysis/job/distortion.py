@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from torchx_prof.analysis.job.rank_step import RankStep, StepKey, extra_times
+from torchx_prof.analysis.names import BLOCKING_CALL
 from torchx_prof.analysis.steps import distorted_edges, ends_in_stub, median, usual_length
 
 # The share of a step's difference from the usual one that a cause must explain.
@@ -35,26 +37,35 @@ def distorted_steps(ranks: dict[int, dict[StepKey, RankStep]]) -> set[StepKey]:
 def _is_the_programs(
     key: StepKey, odd: list[tuple[RankStep, int]], ranks: dict[int, dict[StepKey, RankStep]]
 ) -> bool:
-    change = max((ns for _, ns in odd), key=abs)
+    step, change = max(odd, key=lambda pair: abs(pair[1]))
+    if step.position and change > 0:
+        # Stopping adds to the last step only where it waits for the GPU inside the mark.
+        calls = extra_times([step], _others(step)).get("call", {})
+        return not any(BLOCKING_CALL.search(name) and ns >= _EXPLAINED * change for name, ns in calls.items())
     return any(_explains(steps[key], change) for steps in ranks.values() if key in steps)
 
 
-def _explains(step: RankStep, change: int) -> bool:
+def _others(step: RankStep) -> list[RankStep]:
     positions = [n for n in range(len(step.window.steps)) if n != step.position]
-    others = [RankStep(step.window, n) for n in positions[:: len(positions) // _MAX_OTHERS + 1]]
+    return [RankStep(step.window, n) for n in positions[:: len(positions) // _MAX_OTHERS + 1]]
+
+
+def _explains(step: RankStep, change: int) -> bool:
     # One other step cannot show which of the two is the usual one.
-    if len(others) < 2:
+    if len(others := _others(step)) < 2:
         return False
-    if (step.cost.compute_ns - median(other.cost.compute_ns for other in others)) / change >= _EXPLAINED:
+
+    def accounts_for_it(figure: Callable[[RankStep], int]) -> bool:
+        return (figure(step) - median(map(figure, others))) / change >= _EXPLAINED
+
+    if accounts_for_it(lambda step: step.cost.compute_ns):
         return True
-    if change < 0 or step.own_ns - median(other.own_ns for other in others) < _EXPLAINED * change:
+    if change < 0 or not accounts_for_it(lambda step: step.own_ns):
         return False
     extra = {kind: max(times.values()) / change for kind, times in extra_times([step], others).items()}
     if extra.get("call", 0) >= _EXPLAINED:
         return False
-    if step.position:
-        return True
-    # Where no wait is recorded, one for a late rank passes for work. These places hold none.
+    # Where no call is recorded, a wait for a late rank passes for work, except while data is loaded.
     if not step.window.collectives and (step.window.world_size or 1) > 1 and "source" not in extra:
-        return step.cost.input_ns - median(other.cost.input_ns for other in others) >= _EXPLAINED * change
+        return accounts_for_it(lambda step: step.cost.input_ns)
     return any(extra.get(kind, 0) >= _EXPLAINED for kind in ("phase", "range", "source"))

@@ -59,6 +59,7 @@ def _by_step(ranks: dict[int, dict[StepKey, RankStep]]) -> dict[StepKey, dict[in
 class JobSummary:
     def __init__(self, ranks: list[Rank]) -> None:
         self.ranks = ranks
+        self._set_aside: set[StepKey] = set()
         self.steps = {
             rank.rank: _keyed_steps(rank) for rank in ranks if rank.rank is not None and rank.windows
         }
@@ -74,6 +75,12 @@ class JobSummary:
             [replace(r, windows=[w for w in r.windows if w.index == index]) for r in self.ranks]
         )
 
+    def without(self, keys: set[StepKey]) -> JobSummary:
+        """The same job, with these steps no longer among the steady ones."""
+        job = JobSummary(self.ranks)
+        job._set_aside, job.distorted = keys, self.distorted
+        return job
+
     @cached_property
     def distorted(self) -> set[StepKey]:
         return distorted_steps(self.steps)
@@ -81,10 +88,11 @@ class JobSummary:
     @cached_property
     def steady(self) -> dict[int, dict[StepKey, RankStep]]:
         """Per rank, the steps that figures and findings rest on."""
+        left_out = self.distorted | self._set_aside
         # A file that was cut lacks events of any step. It is used only if there is nothing better.
         filters: list[Callable[[StepKey, RankStep], bool]] = [
-            lambda key, step: not step.window.cut_short and key not in self.distorted,
-            lambda key, step: key not in self.distorted,
+            lambda key, step: not step.window.cut_short and key not in left_out,
+            lambda key, step: key not in left_out,
             lambda key, step: True,
         ]
         for keep in filters:
@@ -129,8 +137,13 @@ class JobSummary:
 
     @cached_property
     def mean_step_ns(self) -> int:
-        """The median over ranks of each rank's mean step."""
-        return median(mean(s.duration_ns for s in steps.values()) for steps in self.steady.values())
+        """The median over ranks of each rank's mean step, unless one rank paused after its last call."""
+        count = max(map(len, self.steady.values()), default=0)
+        whole = (steps.values() for steps in self.steady.values() if len(steps) == count)
+        means = [mean(step.duration_ns for step in steps) for steps in whole]
+        # The others wait for that rank in a step that was not recorded.
+        paused = 2 * count * (max(means, default=0) - median(means)) > self.step_ns
+        return max(means) if paused else median(means)
 
     @cached_property
     def costs(self) -> dict[int, StepCost]:

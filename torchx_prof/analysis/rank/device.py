@@ -139,11 +139,14 @@ def idle_causes(gpu: Launched, busy: Intervals, host: HostSide) -> dict[str, Int
     short = starved_until - gaps.start < _LAUNCH_GAP_NS
     queued_from = np.maximum(after_sync, starved_until)
     long_queue = gaps.end - queued_from >= _LAUNCH_GAP_NS
+    # A long gap in a named part of the program is that part's, whatever came before it.
+    stalled = Intervals.covering(gaps.start[~short], starved_until[~short])
+    sync_gaps = Intervals.covering(gaps.start, after_sync) - (stalled & host.other_work)
     return {
         "input": loading - busy,
-        "sync_gap": Intervals.covering(gaps.start, after_sync),
+        "sync_gap": sync_gaps,
         "launch_gap": Intervals.covering(after_sync[short], starved_until[short]),
-        "host_gap": Intervals.covering(after_sync[~short], starved_until[~short]),
+        "host_gap": stalled - sync_gaps,
         "queued_gap": Intervals.covering(queued_from[long_queue], gaps.end[long_queue]),
     }
 

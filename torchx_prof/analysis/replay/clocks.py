@@ -30,9 +30,9 @@ class Clocks:
         or is aligned by the ends of its steps."""
         self._calls = calls
         step_links = _step_links(job) if by_step_ends else {}
-        call_links = _call_links(calls, together)
-        self.basis = "collectives" if call_links else "step ends" if step_links else "host clocks"
         rough = _spread({window: window.origin_ns for window in job.windows}, step_links)
+        call_links = _call_links(calls, together, rough)
+        self.basis = "collectives" if call_links else "step ends" if step_links else "host clocks"
         self._origins = _spread(rough, call_links)
 
     def origin_ns(self, window: WindowSummary) -> int:
@@ -61,7 +61,7 @@ def _spread(rough: dict[WindowSummary, int], links: _Links) -> dict[WindowSummar
     return origins
 
 
-def _call_links(calls: CallTable, together: Column) -> _Links:
+def _call_links(calls: CallTable, together: Column, rough: dict[WindowSummary, int]) -> _Links:
     """Two ranks' best witness is the call whose ends lie the same distance apart in every step."""
     rows = np.flatnonzero(together >= 0)
     _, first, inverse = np.unique(together[rows], return_index=True, return_inverse=True)
@@ -77,12 +77,14 @@ def _call_links(calls: CallTable, together: Column) -> _Links:
     pair, lead = pair[order], lead[order]
     first = np.flatnonzero(np.diff(pair, prepend=-1) | np.diff(call[order], prepend=-1))
     count = np.diff(first, append=len(pair))
-    # A few ends agree by chance more easily than many.
-    extent = lead[first + count - 1 - count // 8] - lead[first + count // 8] + 1000
-    doubt = np.where(count > 1, extent * 10**4 // count**3, _SEEN_ONCE)
+    middle = lead[first + count // 2]
+    # Calls of different groups can also keep their distance, but seldom one that the rough clocks bear out.
+    origins = np.array([rough[window] for window in windows], np.int64)
+    correction = np.abs(middle - origins[pair[first] % len(windows)] + origins[pair[first] // len(windows)])
+    extent = lead[first + count - 1 - count // 8] - lead[first + count // 8]
+    doubt = np.where(count > 1, (extent + correction // 8) // count, _SEEN_ONCE)
     ranked = np.lexsort((doubt, pair[first]))
     best = ranked[np.unique(pair[first][ranked], return_index=True)[1]]
-    middle = lead[first + count // 2]
     # Of a single step, the middle one of all its calls is the best there is.
     pair_first, pair_count = np.unique(pair, return_index=True, return_counts=True)[1:]
     overall = lead[np.lexsort((lead, pair))][pair_first + pair_count // 2]

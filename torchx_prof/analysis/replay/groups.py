@@ -20,7 +20,7 @@ _MAX_SPLITS = 16
 
 def rough_tolerance(calls: CallTable, rows: Column, position: Column, step_ns: int) -> Column:
     """For each position, how far apart the ends of one collective can seem."""
-    shortest, longest = _extremes(position, calls.duration[rows], calls.duration[rows])
+    shortest, longest = extremes(position, calls.duration[rows], calls.duration[rows])
     tolerance = np.maximum(_TRANSFER_SHARE * shortest, _WAIT_SHARE * (longest - shortest))
     return np.maximum(tolerance, _STEP_SHARE * step_ns)
 
@@ -39,7 +39,7 @@ def overlapping(calls: CallTable, rows: Column, cluster: Column, clocks: Clocks)
     end = start + calls.duration[rows]
     order = np.lexsort((end, cluster))
     for _ in range(_MAX_SPLITS):
-        first_end, last_start = _extremes(cluster, end, start)
+        first_end, last_start = extremes(cluster, end, start)
         if not (impossible := last_start > first_end + CLOCK_ERROR_NS).any():
             break
         following = cluster[order][1:]
@@ -51,7 +51,23 @@ def overlapping(calls: CallTable, rows: Column, cluster: Column, clocks: Clocks)
     return cluster
 
 
-def _extremes(number: Column, lows: Column, highs: Column) -> tuple[Column, Column]:
+def last_arrivals(
+    calls: CallTable, rows: Column, position: Column, shift: Column
+) -> tuple[Column, Column, Column]:
+    """The calls during which another of their position began; the last such one; and the time left then."""
+    start = calls.start[rows] + shift[calls.lane[rows]]
+    end = start + calls.duration[rows]
+    # Ranking the times lets one search serve all positions.
+    ranked = np.unique(np.concatenate([start, end]), return_inverse=True)[1].reshape(2, len(rows))
+    begun, ended = ranked + position * 2 * len(rows)
+    order = np.argsort(begun)
+    last = order[np.searchsorted(begun[order], ended, "right") - 1]
+    waits = start[last] > start
+    return rows[waits], rows[last[waits]], (end - start[last])[waits]
+
+
+def extremes(number: Column, lows: Column, highs: Column) -> tuple[Column, Column]:
+    """For each number, the least of its lows and the greatest of its highs."""
     least, most = np.full(number.max() + 1, 2**62), np.full(number.max() + 1, -(2**62))
     np.minimum.at(least, number, lows)
     np.maximum.at(most, number, highs)

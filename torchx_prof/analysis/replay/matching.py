@@ -10,15 +10,18 @@ import numpy as np
 from torchx_prof.analysis.intervals import spread
 from torchx_prof.analysis.replay.calls import POINT_TO_POINT, ROOTED, CallTable
 from torchx_prof.analysis.replay.clocks import Clocks
-from torchx_prof.analysis.replay.groups import CLOCK_ERROR_NS, by_ends, overlapping, rough_tolerance
-from torchx_prof.analysis.replay.links import Links
-from torchx_prof.analysis.replay.stages import find_stages
-from torchx_prof.analysis.replay.transfers import (
-    infer_transfers,
-    pair_transfers,
-    peers_of,
-    unpaired_transfers,
+from torchx_prof.analysis.replay.groups import (
+    CLOCK_ERROR_NS,
+    by_ends,
+    extremes,
+    last_arrivals,
+    overlapping,
+    rough_tolerance,
 )
+from torchx_prof.analysis.replay.links import Links
+from torchx_prof.analysis.replay.neighbours import NeighbourTransfers
+from torchx_prof.analysis.replay.stages import find_stages
+from torchx_prof.analysis.replay.transfers import pair_transfers, peers_of
 from torchx_prof.traces.model import Numbering
 
 if TYPE_CHECKING:
@@ -48,17 +51,21 @@ class Matching:
         from_root = [(rows[rooted[rows]], position[rooted[rows]])]
         pair_transfers(calls, links, peers)
 
+        self._transfers = NeighbourTransfers(calls, links, self.stages, peers)
+        self.infers_peers = bool(self._transfers)
+
         rows, position = self._positions([n for n in collectives if not calls.series[n].group], True)
         self.clocks = self._infer_groups(rows[~rooted[rows]], position[~rooted[rows]])
         from_root.append((rows[rooted[rows]], position[rooted[rows]]))
 
         shift = self.clocks.lane_shift()
+        exchanges = calls.of_operations("sendrecv")[rows]
+        self._release_rings(rows[exchanges], position[exchanges], shift)
         for rows, position in from_root:
-            self._release_rooted(rows, position, shift)
-        unpaired = unpaired_transfers(calls)
-        self.infers_peers = bool(self.stages and len(unpaired))
-        if self.infers_peers:
-            self._infer_exchanges(infer_transfers(calls, links, unpaired, self.stages, shift))
+            waiting, awaited, transfer = last_arrivals(calls, rows, position, shift)
+            links.release(waiting, calls.lane[awaited], calls.start[awaited], transfer)
+        if self._transfers:
+            self._infer_exchanges(self._transfers.release(shift))
 
     def _positions(self, series: list[int], from_the_end: bool) -> tuple[Column, Column]:
         """The rows of these series, and a number that calls share if their order allows them to match."""
@@ -80,26 +87,56 @@ class Matching:
         """Clocks can be far off, and step marks can lie apart, so ends may agree by either."""
         job, calls, links = self._job, self.calls, self.links
         hosts = {rank.host for rank in job.ranks if rank.windows}
-        by_step_ends = None in hosts or len(hosts) > 1
+        apart = job.marked and (None in hosts or len(hosts) > 1)
+        received, sent = self._transfers.first_inputs(_BRIEF_SHARE * job.step_ns)
+        if len(sent):
+            end = calls.end + Clocks(job, calls, links.together, False).lane_shift()[calls.lane]
+            apart &= bool(np.abs(end[received] - end[sent]).max() > CLOCK_ERROR_NS)
+        # A pipeline's stages end their steps at different times, unless a last collective joins them.
+        by_step_ends = apart and not self.stages
+
+        def corrected(together: Column) -> Clocks:
+            together = together.copy()
+            together[received] = together[sent] = together.max(initial=0) + 1 + np.arange(len(sent))
+            return Clocks(job, calls, together, by_step_ends)
+
         self.infers_groups = bool(len(rows) and position.max() + 1 < len(rows))
         self.splits_groups = False
         if self.infers_groups:
             tolerance = rough_tolerance(calls, rows, position, job.step_ns * job.marked)
             tried = {
                 choice: by_ends(calls, rows, position, tolerance, Clocks(job, calls, links.together, choice))
-                for choice in ((False, True) if job.marked and by_step_ends else (False,))
+                for choice in ((False, True) if apart else (False,))
             }
+            tried = {choice: self._within_stages(rows, cluster) for choice, cluster in tried.items()}
             by_step_ends = min(tried, key=lambda choice: tried[choice].max())
             # Those first guesses correct the clocks, which then tell the groups more exactly.
-            together = links.together.copy()
-            together[rows] = links.meetings + tried[by_step_ends]
-            clocks = Clocks(job, calls, together, by_step_ends)
+            guessed = links.together.copy()
+            guessed[rows] = links.meetings + tried[by_step_ends]
+            clocks = corrected(guessed)
             cluster = overlapping(calls, rows, by_ends(calls, rows, position, tolerance, clocks), clocks)
-            # Short calls of different stages often end together by chance.
-            waited = np.isin(cluster, cluster[calls.duration[rows] >= _BRIEF_SHARE * job.step_ns])
-            links.meet(rows, _refined(cluster, np.where(waited, 0, self._stage_of(rows))))
+            links.meet(rows, self._within_stages(rows, cluster))
             self.splits_groups = bool(cluster.max() + 1 > 1.5 * (position.max() + 1))
-        return Clocks(job, calls, links.together, by_step_ends)
+        return corrected(links.together)
+
+    def _within_stages(self, rows: Column, cluster: Column) -> Column:
+        """Short calls of different stages often end together by chance, so only a wait joins stages."""
+        shortest, longest = extremes(cluster, self.calls.duration[rows], self.calls.duration[rows])
+        waited = (longest - shortest >= _BRIEF_SHARE * self._job.step_ns)[cluster]
+        return _refined(cluster, np.where(waited, 0, self._stage_of(rows)))
+
+    def _release_rings(self, rows: Column, position: Column, shift: Column) -> None:
+        """In a ring each rank waits for its neighbours only, and so the ranks do not leave together."""
+        calls, links = self.calls, self.links
+        shortest = np.full(position.max(initial=0) + 1, 2**61)
+        np.minimum.at(shortest, position, calls.duration[rows])
+        usual = np.zeros(len(calls), np.int64)
+        usual[rows] = 2 * shortest[position] + CLOCK_ERROR_NS
+        waiting, awaited, transfer = last_arrivals(calls, rows, position, shift)
+        better = (transfer <= usual[waiting]) & (links.transfer[waiting] > usual[waiting])
+        links.release(
+            waiting[better], calls.lane[awaited[better]], calls.start[awaited[better]], transfer[better]
+        )
 
     def _infer_exchanges(self, certain: Column) -> None:
         """A pipeline's kernels that send and receive may also be all-to-alls among the ranks of a stage."""
@@ -114,27 +151,11 @@ class Matching:
         cluster = by_ends(calls, rows, position, tolerance, self.clocks)
         # Replicas in step also end their long waits for other stages together.
         brief = np.isin(cluster, cluster[calls.duration[rows] < _BRIEF_SHARE * self._job.step_ns])
-        exchanges = brief & np.isin(cluster, cluster[~certain[rows]])
+        exchanges = brief & (2 * np.bincount(cluster, certain[rows]) < np.bincount(cluster))[cluster]
         self.links.meet(rows[exchanges], cluster[exchanges])
 
     def _stage_of(self, rows: Column) -> Column:
         return np.array([self.stages.get(lane.rank, 0) for lane in self.calls.lanes])[self.calls.lane[rows]]
-
-    def _release_rooted(self, rows: Column, position: Column, shift: Column) -> None:
-        """Such a call waits for the last member that arrived while it ran, if any did."""
-        if not len(rows):
-            return
-        calls = self.calls
-        start = calls.start[rows] + shift[calls.lane[rows]]
-        end = start + calls.duration[rows]
-        # Ranking the times lets one search serve all positions.
-        ranked = np.unique(np.concatenate([start, end]), return_inverse=True)[1].reshape(2, -1)
-        begun, ended = ranked + position * 2 * len(rows)
-        order = np.argsort(begun)
-        last = order[np.searchsorted(begun[order], ended, "right") - 1]
-        waits = start[last] > start
-        waiting, awaited = rows[waits], rows[last[waits]]
-        self.links.release(waiting, calls.lane[awaited], calls.start[awaited], (end - start[last])[waits])
 
     def linked_ranks(self) -> list[list[int]]:
         """The sets of ranks that wait for each other, directly or not, in the usual step."""
@@ -142,8 +163,9 @@ class Matching:
         pairs: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for one, another in self.links.lane_pairs():
             pairs[calls.lane_step[one]].append((calls.lanes[one].rank, calls.lanes[another].rank))
-        steady = [number for number, key in enumerate(calls.keys) if key in self._job.ranks_of_step]
-        found = [_connected(pairs[number]) for number in steady[:: len(steady) // 8 + 1]]
+        # Under gradient accumulation, only some steps may communicate.
+        talking = sorted(set(calls.lane_step[calls.series_lane].tolist()))
+        found = [_connected(pairs[number]) for number in talking[:: len(talking) // 8 + 1]]
         found.sort(key=lambda sets: sum(len(members) - 1 for members in sets))
         return found[len(found) // 2] if found else []
 

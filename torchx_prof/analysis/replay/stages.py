@@ -10,8 +10,11 @@ from torchx_prof.analysis.replay.calls import POINT_TO_POINT
 if TYPE_CHECKING:
     from torchx_prof.analysis.replay.calls import CallTable, Lane
 
-# A later stage computes at most this share of what the first does before its first call.
-_LEAD_IN_SHARE = 0.25
+# Of what the first stage computes before its first call beyond the others, a later one does at most this.
+_LEAD_IN_SHARE = 0.4
+# The first stage waits at least this share of what the others wait for their first input.
+_WAIT_SHARE = 0.25
+_STAGGERED = 1.5
 # A stage works on what it received before it sends; a ring passes it on at once.
 _WORK_SHARE = 0.005
 
@@ -50,10 +53,11 @@ def find_stages(calls: CallTable, peers: list[int | None]) -> dict[int, int]:
             ]
     if len(transfers) < 2:
         return {}
-    if any(call.operation == "sendrecv" for found in transfers.values() for call in found):
-        first = _first_by_compute(transfers)
+    lanes = {lane.rank: lane for lane in calls.lanes if lane.key == calls.keys[chosen]}
+    if {call.operation for found in transfers.values() for call in found} == {"send", "recv"}:
+        first = _first_by_direction(transfers, next(iter(lanes.values())))
     else:
-        first = _first_by_direction(transfers, next(n for n in calls.lanes if n.key == calls.keys[chosen]))
+        first = _first_by_compute(transfers, lanes)
     return _depths(transfers, first) if first else {}
 
 
@@ -70,16 +74,26 @@ def _first_by_direction(transfers: dict[int, list[_Call]], lane: Lane) -> dict[i
     return found
 
 
-def _first_by_compute(transfers: dict[int, list[_Call]]) -> dict[int, _Call]:
-    """Without directions: later stages wait before they compute, and the first waits for them in turn."""
+def _first_by_compute(transfers: dict[int, list[_Call]], lanes: dict[int, Lane]) -> dict[int, _Call]:
+    """Without directions: later stages wait before their first layer, and the first waits in turn."""
     firsts = {rank: min(own) for rank, own in transfers.items()}
-    lead_in = max(call.computed for call in firsts.values())
-    later = {rank: call for rank, call in firsts.items() if call.computed < _LEAD_IN_SHARE * lead_in}
-    if not later:
+    least, most = (extreme(call.computed for call in firsts.values()) for extreme in (min, max))
+    if most - least < _WORK_SHARE * next(iter(lanes.values())).step.duration_ns:
         return {}
-    # The ranks of an all-to-all can wait as long for a late one, which then waits for nobody.
-    waited = min(sum(call.blocked for call in own) for rank, own in transfers.items() if rank not in later)
-    return later if waited >= _LEAD_IN_SHARE * min(call.blocked for call in later.values()) else {}
+    later = {rank: c for rank, c in firsts.items() if c.computed - least < _LEAD_IN_SHARE * (most - least)}
+    if len({len(own) for own in transfers.values()}) > 1:
+        return later
+
+    def lead_in(rank: int) -> float:
+        step = lanes[rank].step
+        return firsts[rank].computed / max(step.cost.compute_ns or step.own_ns, 1)
+
+    # With equal numbers of calls it may be an all-to-all with a slow rank. That one computes the same share
+    # of its step before the first call, and waits for nobody.
+    early = transfers.keys() - later.keys()
+    waited = min(sum(call.blocked for call in transfers[rank]) for rank in early)
+    staggered = min(map(lead_in, early)) > _STAGGERED * max(map(lead_in, later))
+    return later if staggered and waited >= _WAIT_SHARE * min(c.blocked for c in later.values()) else {}
 
 
 def _depths(transfers: dict[int, list[_Call]], first: dict[int, _Call]) -> dict[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -58,14 +58,35 @@ class Replay:
     ) -> int | None:
         return self.saving(self.work, transfer=np.zeros_like(self._links.transfer))
 
-    def shortened(self, lost: Mapping[int, int], first: bool = False) -> Column:
-        """Each of these ranks gains that time in each step: at its start if `first`, else all through it."""
-        own = self._calls.lane_own
-        gain = np.minimum([lost.get(lane.rank, 0) for lane in self._calls.lanes], own).astype(np.int64)
-        lane = self._graph.lane
-        if first:
+    def shortened(self, gains: Mapping[int, int], place: Literal["all", "start", "stalls"] = "all") -> Column:
+        """Each of these ranks gains that time in each step: all through, at the start, or in its stalls."""
+        calls, lane = self._calls, self._graph.lane
+        gain = np.minimum([gains.get(each.rank, 0) for each in calls.lanes], calls.lane_own).astype(np.int64)
+        if place == "start":
             return np.maximum(self.work - gain[lane], 0)
-        return (self.work * (1 - gain / np.maximum(own, 1))[lane]).astype(np.int64)
+        share = self.work / np.maximum(calls.lane_own, 1)[lane]
+        if place == "stalls":
+            stalled, in_all = self._stalled
+            share = np.where((in_all >= gain)[lane], stalled / np.maximum(in_all, 1)[lane], share)
+        return self.work - (share * gain[lane]).astype(np.int64)
+
+    @cached_property
+    def _stalled(self) -> tuple[Column, Column]:
+        """The part of the work before each point, and of each lane's, in which no kernel computed."""
+        calls, graph = self._calls, self._graph
+        in_all = np.maximum(calls.lane_own - [lane.step.cost.compute_ns for lane in calls.lanes], 0)
+        before_calls = (self.work[graph.issue] - calls.column("computed_ns")).clip(0, in_all[calls.lane])
+        # Lanes lie apart on the table's axis, so one interpolation serves them all.
+        at = np.concatenate(
+            [
+                calls.lane_begin,
+                calls.lane_begin + calls.lane_own,
+                calls.lane_begin[calls.lane] + self.work[graph.issue],
+            ]
+        )
+        known = np.concatenate([np.zeros_like(in_all), in_all, before_calls])
+        order = np.lexsort((known, at))
+        return np.interp(calls.lane_begin[graph.lane] + self.work, at[order], known[order]), in_all
 
     def like_peers(self, models: Sequence[tuple[Sequence[int], Sequence[int]]], mean: bool = False) -> Column:
         """Each pair is some ranks and their peers. Each of the ranks reaches each call when its peers do."""

@@ -92,7 +92,7 @@ def _heat(report: ReportModel) -> dict[str, Any] | None:
         return None
     ordered = sorted(keys, key=lambda key: key[::-1])
     ordered = ordered[:: len(ordered) * len(job.steps) // _MAX_HEAT_CELLS + 1]
-    waits = report.analysis.waits
+    waits = report.analysis.all_waits
     cells = {rank: [steps.get(key) for key in ordered] for rank, steps in job.steps.items()}
     figures: dict[str, dict[int, list[int | None]]] = {
         "step time": {
