@@ -31,8 +31,8 @@ COMPARISONS = [
 ]
 STEP_TIMES = ("before", "inside", "after")
 WAITS = ("start-up", "opening", "closing", "longest after")
-# Timed steps to a block, and rounds of three blocks to a window. Kineto keeps a whole window in memory.
-MARKS_BLOCK, MARKS_ROUNDS = 6, {"nsys": 60, "torch": 25}
+# Rounds of blocks to a window. Kineto keeps a whole window in memory.
+MARKS_ROUNDS = {"nsys": 150, "torch": 40}
 
 
 def command(variant: str, kind: str, count: int, nsys: str, folder: Path) -> list[str]:
@@ -74,9 +74,9 @@ def measure(variant: str, kind: str, count: int, nsys: str) -> dict[str, float]:
     }
 
 
-def measure_marks(backend: str, rounds: int, nsys: str) -> list[dict[str, float]]:
+def measure_marks(backend: str, rounds: int, nsys: str) -> dict:
     """Separate runs differ by more than the marks cost, so one window has them on and off in turn."""
-    job = [sys.executable, str(Path(__file__).with_name("overhead_marks.py")), str(MARKS_BLOCK), str(rounds)]
+    job = [sys.executable, str(Path(__file__).with_name("overhead_marks.py")), str(rounds)]
     with tempfile.TemporaryDirectory() as folder:
         options = [f"--backend={backend}", "--steps=5:1000000", "--phases=false"]
         options += [f"--out={folder}/run", f"--nsys={nsys}", "--gpu_metrics=off"]
@@ -84,19 +84,21 @@ def measure_marks(backend: str, rounds: int, nsys: str) -> list[dict[str, float]
         done = subprocess.run(words, capture_output=True, text=True)
     if (start := done.stdout.find('{"rounds"')) < 0:
         sys.exit(f"the job that times the marks failed: {done.stderr[-2000:]}")
-    return json.loads(done.stdout[start:].splitlines()[0])["rounds"]
+    return json.loads(done.stdout[start:].splitlines()[0])
 
 
 def print_marks_table(windows: int, quick: bool, nsys: str) -> None:
-    others = ("on", "off again")
-    columns = ("off, ms", "on / off", "off again / off", "on / off, paired", "off again / off, paired")
+    columns = ("off, ms", "off again", "phases", "dense samples", "phases and samples")
     print(f"\n| launch-bound, inside | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 1)}")
     for backend, rounds in MARKS_ROUNDS.items():
-        found = [row for _ in range(windows) for row in measure_marks(backend, 3 if quick else rounds, nsys)]
-        calm = {variant: undisturbed([row[variant] for row in found]) for variant in found[0]}
-        cells = [f"{calm['off'] * 1000:.2f}", *(f"{calm[variant] / calm['off']:.3f}" for variant in others)]
-        cells += [spread([row[variant] / row["off"] for row in found]) for variant in others]
-        print(f"| {backend} | {' | '.join(cells)} |", flush=True)
+        runs = [measure_marks(backend, 2 if quick else rounds, nsys) for _ in range(windows)]
+        found = [row for run in runs for row in run["rounds"]]
+        ratios = [[row[name] / row["off"] for row in found] for name in ("off again", "phases", "samples")]
+        _, phases, dense = map(statistics.median, ratios)
+        cells = [f"{statistics.median(row['off'] for row in found) * 1000:.2f}", *map(spread, ratios)]
+        print(
+            f"| {backend} | {' | '.join(cells)} | {phases + (dense - 1) * runs[0]['rate']:.3f} |", flush=True
+        )
 
 
 def undisturbed(steps: list[float]) -> float:

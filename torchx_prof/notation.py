@@ -22,7 +22,9 @@ CAPTURE_DOMAIN = "torchx_prof"
 PHASES = ("data", "forward", "backward", "optimizer", "checkpoint", "gc", "compile")
 # The agent's own marks are ranges whose names begin like this. Readers keep them apart from the program's.
 PHASE_MARK = "torchx_prof:phase "  # then one of PHASES
-SOURCE_MARK = "torchx_prof:at "  # then the program's line that stack samples saw: `train.py:42 in save`
+# Then the program's line that stack samples saw: `train.py:42 in save`. In NVTX, which cannot begin a range
+# in the past, its payload is the nanoseconds by which it began earlier.
+SOURCE_MARK = "torchx_prof:at "
 # Then JSON: `op`, `group`, and where known `ranks` (like `0,8-15`), `bytes` and `peer` (a global rank).
 COMM_MARK = "torchx_prof:comm "
 WAIT_MARK = "torchx_prof:wait"  # the training thread is blocked until such calls end

@@ -13,7 +13,10 @@ from unittest import mock
 
 import pytest
 
+from torchx_prof.agent import gpu
 from torchx_prof.agent.backends import kineto_marks
+from torchx_prof.agent.marks import samples
+from torchx_prof.agent.marks.collectives import Collectives
 from torchx_prof.agent.marks.marker import Marker
 from torchx_prof.agent.marks.source_lines import SourceLines
 from torchx_prof.agent.marks.window_marks import WindowMarks
@@ -166,3 +169,31 @@ def test_kinetos_marks_get_tracks_on_which_they_nest_and_late_samples_are_dated_
         [("forward", 1, 5), ("gc", 2, 3)],
         [("compile", 4, 6)],
     ]
+
+
+@pytest.mark.parametrize(("steps", "seconds"), [(0, 0.025), (1, 0.025), (6, 0.15)])
+def test_short_steps_are_sampled_less_often(monkeypatch, steps, seconds):
+    monkeypatch.setattr(samples, "monotonic_ns", lambda: 0)
+    sampler = samples.StackSampler(Marker(Backend(), mock.Mock()))
+    sampler.steps = steps
+    monkeypatch.setattr(samples, "monotonic_ns", lambda: 25_000_000)
+    assert sampler._tick() == seconds
+
+
+@pytest.mark.parametrize(
+    ("backends", "uses_gpu", "hooked"),
+    [
+        (["cuda:nccl", "cpu:gloo"], True, False),
+        (["cpu:gloo,cuda:nccl"], False, True),
+        (["cpu:gloo"], True, True),
+    ],
+)
+def test_the_dispatcher_is_left_alone_where_nccl_carries_the_job(monkeypatch, backends, uses_gpu, hooked):
+    groups = dict(enumerate(backends))
+    c10d = mock.Mock(_world=mock.Mock(pg_map=groups, pg_backend_config=groups))
+    monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", c10d)
+    monkeypatch.setitem(sys.modules, "torch", mock.Mock())
+    monkeypatch.setattr(gpu, "in_use", lambda: uses_gpu)
+    with mock.patch.object(Collectives, "_install") as install:
+        Collectives(mock.Mock(), mock.Mock()).install_if_needed()
+    assert install.called is hooked

@@ -50,7 +50,7 @@ PLAIN_LOOP = """
             return 99
 
         def __getitem__(self, index):
-            time.sleep(0.03)  # LOADING
+            time.sleep(0.12)  # LOADING
             return self.transform(torch.full((4,), index / 9))
 
     def leave_during_a_collection():
@@ -98,7 +98,7 @@ PLAIN_LOOP = """
         lengths, began = {}, time.perf_counter()
         gc.collect()  # COLLECTING
         lengths["COLLECTING"], began = time.perf_counter() - began, time.perf_counter()
-        sum(range(10**7))  # SUMMING
+        sum(range(2 * 10**7))  # SUMMING
         lengths["SUMMING"], began = time.perf_counter() - began, time.perf_counter()
         time.sleep(0.2)  # SLEEPING
         lengths["SLEEPING"] = time.perf_counter() - began
@@ -141,7 +141,7 @@ def test_a_plain_loop_has_its_phases_and_lines_and_is_left_as_it_was(start, back
 
     plain = [mark for mark in trace.marked(PHASE_MARK, 1) if mark.name != "gc"]
     assert [mark.name for mark in plain] == ["data", "forward", "backward", "optimizer"]
-    assert milliseconds(plain)["data"] >= 30
+    assert milliseconds(plain)["data"] >= 120
     assert phases_by_range(trace, 2) == {
         "loop": ["data", "forward", "backward"],
         **{name: ["data"] for name in ("workers", "stateful", "nodes")},

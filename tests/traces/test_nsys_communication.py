@@ -56,6 +56,19 @@ class Export:
         return read_nsys(tmp_path / "t.sqlite")
 
 
+def test_a_source_mark_begins_as_much_earlier_as_its_payload_says(tmp_path):
+    export = (
+        Export().range("torchx_prof:at a.py:1 in f", 100, 900).range("torchx_prof:at a.py:2 in f", 900, 950)
+    )
+    export.range("step 1", 0, 1000).read(tmp_path)
+    with contextlib.closing(sqlite3.connect(tmp_path / "t.sqlite")) as database, database:
+        database.execute("ALTER TABLE NVTX_EVENTS ADD int64Value")
+        database.execute("UPDATE NVTX_EVENTS SET int64Value = 700 WHERE start IN (0, 900)")
+    (trace,) = read_nsys(tmp_path / "t.sqlite")
+    assert (trace.sources.start.tolist(), trace.sources.end.tolist()) == ([100, 200], [200, 950])
+    assert trace.ranges.start.tolist() == [0]
+
+
 def test_a_recordings_payloads_give_its_buckets(nsys):
     ranks = [read_traces(RECORDINGS / f"nsys-straggler/rank{rank}.nsys-rep", nsys)[0] for rank in (0, 1)]
     sizes = (4_198_400, 29_415_424, 16_824_320)

@@ -75,6 +75,9 @@ def split_marks(trace: Trace) -> Trace:
 
     bare = replace(marks, name=bare_name[marks.name])
     sources = bare.take(rows(SOURCE_MARK))
+    # A sample that was dated back ends the one before it.
+    sources = sources.take(np.argsort(sources.end, kind="stable"))
+    sources = replace(sources, end=np.minimum(sources.end, np.append(sources.start[1:], sources.end[-1:])))
     calls = HostCollectives(**vars(bare), collective=collective[marks.name]).take(rows(COMM_MARK))
     return replace(
         trace,

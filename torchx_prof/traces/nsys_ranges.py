@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE, STEP_MARK
+from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE, SOURCE_MARK, STEP_MARK
 from torchx_prof.traces.marks import is_programs_range
 from torchx_prof.traces.model import NONE, PROCESS_LANE, Events, Numbering
 from torchx_prof.traces.nccl_ranges import NcclRange, is_nccl_range
@@ -79,8 +79,10 @@ class NvtxRanges:
             "domainId",
             *self._text_columns,
             *payload_columns,
+            *({"int64Value"} & self._columns),
         )
         text_end = 5 + len(self._text_columns)
+        payload_end = text_end + len(payload_columns)
         rows = []
         known: dict[tuple[object, ...], tuple[int, str | None]] = {}
         for row in self._database.rows("NVTX_EVENTS", *columns, where=where):
@@ -94,10 +96,13 @@ class NvtxRanges:
                     text if is_nccl_range(text) else None,
                 )
             number, nccl_name = known[key]
+            # NVTX cannot begin a range in the past, so a source mark's payload says when it began.
+            if len(row) > payload_end and row[-1] and str(key[1]).startswith(SOURCE_MARK):
+                start -= min(max(row[-1], 0), _LONGEST_SESSION_NS)
             if number != NONE:
                 rows.append((start, end, number, thread, kind))
             if nccl_name:
-                stored = next((value for value in row[text_end:] if value is not None), None)
+                stored = next((value for value in row[text_end:payload_end] if value is not None), None)
                 payload = self._string(stored) if isinstance(stored, int) else stored
                 self.nccl[thread >> ID_BITS & ID_MASK].append(
                     NcclRange(start, end, thread & ID_MASK, nccl_name, payload)

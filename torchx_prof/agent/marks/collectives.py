@@ -12,7 +12,7 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-from torchx_prof.agent import autograd_graph
+from torchx_prof.agent import autograd_graph, gpu
 from torchx_prof.agent.hooks import dynamo
 from torchx_prof.agent.hooks.patches import Patches
 from torchx_prof.agent.marks.c10d_calls import OPERATORS, Group, Operator, tensors_in
@@ -53,12 +53,14 @@ class Collectives:
         self._groups_seen = 0
 
     def install_if_needed(self) -> None:
-        """A job without a gloo group is left alone."""
+        """A job without a gloo group is left alone, and so is one whose GPUs communicate through NCCL."""
         c10d = sys.modules.get("torch.distributed.distributed_c10d")
         if self._torch is not None or c10d is None or len(c10d._world.pg_map) == self._groups_seen:
             return
         self._groups_seen = len(c10d._world.pg_map)
-        if any("gloo" in backends for backends in list(c10d._world.pg_backend_config.values())):
+        backends = " ".join(list(c10d._world.pg_backend_config.values()))
+        # The report would use only the kernels there, and every NCCL call would pass through Python.
+        if "gloo" in backends and not ("nccl" in backends and gpu.in_use()):
             self._torch = sys.modules["torch"]
             self._install()
 

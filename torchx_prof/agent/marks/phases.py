@@ -15,7 +15,7 @@ from torchx_prof.agent.hooks import dynamo, signals
 from torchx_prof.agent.hooks.patches import Patches
 from torchx_prof.agent.marks.marker import Marker
 from torchx_prof.agent.steps import updates
-from torchx_prof.notation import PHASE_MARK
+from torchx_prof.notation import PHASE_MARK, PHASES
 
 # Inner functions where there are some: the program may have imported the public one under any name.
 _CALLS = {
@@ -54,6 +54,7 @@ _CLOSURES = (
     "pytorch_lightning.loops.optimization.automatic:Closure.__call__",
 )
 _FULL_COLLECTION = 2
+_MARKS = {phase: PHASE_MARK + phase for phase in PHASES}
 
 
 class Phases:
@@ -121,14 +122,16 @@ class Phases:
         marker = self._marker
 
         def in_phase(*args: Any, **kwargs: Any) -> Any:
-            if dynamo.tracing() or marker.thread != get_ident() or self._is_part_of_outer(phase, args):
+            if dynamo.tracing() or marker.thread != get_ident():
                 return function(*args, **kwargs)
-            outer = self._phase, self._mark
+            if self._phase is not None and self._is_part_of_outer(phase, args):
+                return function(*args, **kwargs)
+            outer, outer_mark = self._phase, self._mark
             try:
-                marker.safely(self._enter, phase)
+                marker.safely(self._switch, phase, None, phase is None)
                 return function(*args, **kwargs)
             finally:
-                marker.safely(self._leave, phase, *outer)
+                marker.safely(self._switch, outer, None if phase is None else outer_mark, True)
 
         return in_phase
 
@@ -139,22 +142,16 @@ class Phases:
             # A closure calls the model, and a compiled update may call its own graph.
             return isinstance(args[0], sys.modules["torch"].fx.GraphModule)
         # A module that a forward, a backward or a data set calls is part of that phase.
-        return self._phase is not None
+        return True
 
-    def _enter(self, phase: str | None) -> None:
-        if phase is None:
+    def _switch(self, phase: str | None, mark: object, ends: bool) -> None:
+        """Go to `phase`, under a new mark unless one is given. `ends` says whether the present one is over.
+
+        It is one function because it runs cold, at microseconds for each call that it makes.
+        """
+        if ends:
             self._marker.end(self._mark)
-        self._set(phase, phase and self._marker.begin(PHASE_MARK + phase))
-
-    def _leave(self, phase: str | None, outer: str | None, outer_mark: object) -> None:
-        self._marker.end(self._mark)
-        if phase is None:
-            self._enter(outer)
-        else:
-            self._set(outer, outer_mark)
-
-    def _set(self, phase: str | None, mark: object) -> None:
-        self._phase, self._mark = phase, mark
+        self._phase, self._mark = phase, mark or (phase and self._marker.begin(_MARKS[phase]))
         if (call := self._module_call) is not None:
             call.current = call.marked if phase is None or phase == "optimizer" else call.original
 
@@ -167,12 +164,12 @@ class Phases:
         if begins:
             if generation == _FULL_COLLECTION and self._marker.thread == get_ident():
                 self._before_pause()
-            self._collection = self._marker.begin(f"{PHASE_MARK}gc")
+            self._collection = self._marker.begin(_MARKS["gc"])
 
     def _compile_begins(self) -> None:
         # Code that is compiled with our wrappers in it would be compiled again without them.
         self._patches.lift()
-        self._compilation = self._marker.safely(self._marker.begin, f"{PHASE_MARK}compile")
+        self._compilation = self._marker.safely(self._marker.begin, _MARKS["compile"])
 
     def _compile_ends(self) -> None:
         self._marker.safely(self._marker.end, self._compilation)

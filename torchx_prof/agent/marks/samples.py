@@ -15,8 +15,10 @@ from torchx_prof.agent.marks.source_lines import SourceLines
 from torchx_prof.agent.marks.ticker import Ticker
 from torchx_prof.notation import SOURCE_MARK
 
-# A sample costs a launch-bound thread up to 0.3 ms, most of it in handing the GIL over and back.
-_INTERVAL_NS = 20_000_000
+# A sample costs a launch-bound thread up to 0.6 ms, most of it in handing the GIL over and back.
+INTERVAL_NS = 25_000_000
+# Steps shorter than that already give more of their time to the phases' marks.
+INTERVAL_IN_SHORT_STEPS_NS = 150_000_000
 
 
 class StackSampler:
@@ -25,7 +27,9 @@ class StackSampler:
         self._lines = SourceLines()
         self._line: str | None = None
         self._mark: object = None
-        self._seen_at = self._due = monotonic_ns()
+        self._seen_at = self._ticked = self._due = monotonic_ns()
+        # Counted by the training thread.
+        self.steps = self._steps_at_tick = 0
         self._cpu_clock: int | None = None
         self._cpu_ns = 0
         self._was_blocked = False
@@ -49,8 +53,11 @@ class StackSampler:
 
     def _tick(self) -> float | None:
         self._marker.safely(self._sample)
-        self._due = monotonic_ns() + _INTERVAL_NS
-        return None if self._marker.stopped else _INTERVAL_NS / 1e9
+        now, steps = monotonic_ns(), self.steps
+        short = (steps - self._steps_at_tick - 1) * INTERVAL_NS >= now - self._ticked
+        interval = INTERVAL_IN_SHORT_STEPS_NS if short else INTERVAL_NS
+        self._ticked, self._due, self._steps_at_tick = now, now + interval, steps
+        return None if self._marker.stopped else interval / 1e9
 
     def _sample(self) -> None:
         self._see(_frame_of(self._marker.thread or 0), self._likely_change())
@@ -63,7 +70,7 @@ class StackSampler:
             with contextlib.suppress(OSError):
                 self._cpu_ns = clock_gettime_ns(self._cpu_clock)
         ran = self._cpu_ns - before
-        last_sample = self._due - _INTERVAL_NS
+        last_sample = self._ticked
         blocked = now - last_sample - ran
         was_blocked, self._was_blocked = self._was_blocked, blocked > ran / 10
         # The time off the CPU gives a sleep's edges more exactly than the samples do.

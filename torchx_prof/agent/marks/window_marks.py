@@ -13,6 +13,8 @@ from torchx_prof.agent.marks.marker import Marker
 from torchx_prof.agent.marks.phases import Phases
 from torchx_prof.agent.marks.samples import StackSampler
 
+_EARLY_STEPS = 16
+
 
 class WindowMarks:
     """No method raises: an error costs the marks, and leaves the window."""
@@ -28,10 +30,13 @@ class WindowMarks:
     def begin_step(self) -> None:
         """Called by the thread that trains."""
         if not self._marker.stopped:
+            self._sampler.steps += 1
             if self._marker.thread != threading.get_ident():
                 self._marker.thread = threading.get_ident()
                 self._try(self._sampler.follow_this_thread)
-            self._try(self._collectives.install_if_needed)
+            # In steps of a few milliseconds even this look would count, so it gets rarer as they go on.
+            if self._sampler.steps <= _EARLY_STEPS or not self._sampler.steps % _EARLY_STEPS:
+                self._try(self._collectives.install_if_needed)
 
     def close(self) -> None:
         self._marker.stop()
