@@ -25,12 +25,15 @@ class Intervals:
         """The union of any intervals [start, end)."""
         lasting = end > start
         # A gap opens wherever as many intervals have ended as have started, so the pairing does not matter.
-        start, end = np.sort(start[lasting]), np.sort(end[lasting])
+        # Times come in long sorted runs, which the stable sort only has to merge.
+        start, end = np.sort(start[lasting], kind="stable"), np.sort(end[lasting], kind="stable")
         first, last = np.ones(len(start), bool), np.ones(len(start), bool)
         first[1:] = last[:-1] = start[1:] > end[:-1]
         return cls(start[first], end[last])
 
     def __or__(self, other: Intervals) -> Intervals:
+        if not len(self.start) or not len(other.start):
+            return self if len(self.start) else other
         return self.covering(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
 
     def __sub__(self, other: Intervals) -> Intervals:

@@ -100,6 +100,9 @@ class Graph:
         for _ in range(_ROUNDS):
             times[self._begin] = times[self._end]
             self._paths.run(times, weights)
-        lengths = np.zeros(len(self._calls.keys), np.int64)
-        np.maximum.at(lengths, self._calls.lane_step, times[self._end] - times[self._begin])
+            of_lanes = times[self._end] - times[self._begin]
+            lengths = np.zeros(len(self._calls.keys), np.int64)
+            np.maximum.at(lengths, self._calls.lane_step, of_lanes)
+            if (of_lanes == lengths[self._calls.lane_step]).all():
+                break
         return lengths
