@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import gc
 import os
@@ -75,6 +76,7 @@ def _collector_paused() -> Iterator[None]:
     """Loading makes many objects and no cycles, so collections would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()
+    atexit.register(gc.freeze)  # spares the last one, at exit
     try:
         yield
     finally:

@@ -22,6 +22,8 @@ from torchx_prof.traces.model import NONE, GpuModel, Numbering, Trace, Unreadabl
 
 SCHEMA_VERSION = 1
 
+# Fewer cost more calls of numpy, and more fall out of the cache.
+_BATCHES_AT_ONCE = 3
 _NVIDIA = re.compile(r"NVIDIA|Tesla|GeForce|Quadro|TITAN|GRID|\b(?:RTX|[ABHLPTV]\d{1,3}|G[BH]\d{3})\b")
 
 
@@ -39,8 +41,13 @@ def _read(path: Path, event_type: Any) -> list[Trace]:
     decoder = msgspec.json.Decoder(list[event_type], strict=False)
     stream: EventStream[Event] = EventStream(as_utf8(chunks), decoder.decode)
     columns = Columns()
-    for batch in stream:
-        columns.add(batch)
+    waiting: list[Event] = []
+    for count, batch in enumerate(stream, 1):
+        waiting += batch
+        if count % _BATCHES_AT_ONCE == 0:
+            columns.add(waiting)
+            waiting = []
+    columns.add(waiting)
     columns.finish()
     version = stream.member("schemaVersion")
     if (natural(version) or 0) > SCHEMA_VERSION:
