@@ -55,6 +55,20 @@ def test_a_crashed_start_is_tried_again_with_the_same_options(cluster, nsys, ste
     assert cluster.leftovers() == {}
 
 
+@pytest.mark.parametrize("ending", ["echo Connection reset by peer; exit 1", "kill -KILL $$"])
+def test_a_start_is_tried_again_whatever_nsys_says_of_it(cluster, nsys, ending):
+    """A dying daemon rarely gives the first of these, so it is replayed."""
+    script = Path("nsys").absolute()
+    first_start = f'case "$*" in *--session-new=*) mkdir failed 2>/dev/null && {{ {ending}; }};; esac'
+    script.write_text(f'#!/bin/sh\n{first_start}\nexec {shlex.quote(nsys)} "$@"\n')
+    script.chmod(0o755)
+    job = submit(LIGHT, profile=Profile(steps="1:3", nsys=script, trace="nvtx,osrt"))
+    (rank,) = succeeded(job).ranks
+    assert Path("failed").exists()
+    assert not any("refused" in note for note in rank.notes)
+    assert captured(job.run_dir) == {0: [1, 2]}
+
+
 def test_what_a_crashed_start_leaves_does_not_hold_the_report_back(cluster, nsys):
     job = submit(LIGHT, env={"HOLD": "5:go"}, profile=Profile(steps="1:3", nsys=crashing(nsys, times=1)))
     eventually(lambda: job.status().ranks[0].settled)
@@ -64,6 +78,7 @@ def test_what_a_crashed_start_leaves_does_not_hold_the_report_back(cluster, nsys
 def test_an_nsys_that_always_crashes_costs_no_training(cluster, nsys):
     job = submit(LIGHT, profile=Profile(steps="1:3", nsys=crashing(nsys, times=99)))
     (rank,) = succeeded(job).ranks
-    assert rank.status == "missing" and "Connection to Agent lost" in rank.reason
+    assert rank.status == "missing" and rank.reason.startswith("nsys cannot start: ")
+    assert len(Path("starts").read_text().split()) == 3
     assert job.logs(0).count("out of rank 0") == 1
     assert cluster.leftovers() == {}

@@ -24,7 +24,7 @@ from torchx_prof.plan.nsys_flags import Flags, spell
 
 _START_TIMEOUT_S = 180
 _STARTS = 3
-_DAEMON_LOST = "Connection to Agent lost"
+_DAEMON_LOST = r"Connection to Agent lost|Connection reset by peer"
 _GENERATING = rb"Generating '.*/([^/]+\.qdstrm)'"
 _FLUSH_S = 8
 _PRELOAD = "_TORCHX_PROF_PRELOAD"
@@ -61,12 +61,13 @@ class NsysSession:
 
     def launch(self, flags: Flags, keeper: Keeper) -> dict[str, str]:
         """Start nsys and the keeper, and return the variables by which nsys attaches to a process."""
-        # Its daemon dies now and then as it starts, whatever the flags.
+        # Its daemon dies now and then as it starts, whatever the flags, and nsys has many words for that.
+        deadline = time.monotonic() + _START_TIMEOUT_S
         for _ in range(_STARTS - 1):
             try:
                 return self._launch_once(flags, keeper)
             except RunFailed:
-                if _DAEMON_LOST not in self.said:
+                if self._children.stalls.stopped_nsys or time.monotonic() >= deadline:
                     raise
         return self._launch_once(flags, keeper)
 
@@ -131,7 +132,7 @@ class NsysSession:
         code = self._process.poll()
         if code is not None and code < 0:
             return f"nsys was killed by signal {-code}"
-        return "nsys's daemon was killed or crashed" if _DAEMON_LOST in self.said else None
+        return "nsys's daemon was killed or crashed" if re.search(_DAEMON_LOST, self.said) else None
 
     def stop(self) -> None:
         """Save the open window, without the program's help."""
