@@ -57,19 +57,27 @@ def test_operators_equal_pytorchs_key_averages(rank):
 
 
 @pytest.mark.slow
-def test_operators_equal_those_of_the_installed_pytorch(tmp_path):
+@pytest.mark.parametrize("with_stack", [False, True])
+def test_operators_equal_those_of_the_installed_pytorch(tmp_path, with_stack):
     torch = pytest.importorskip("torch")
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU())
-    with torch.profiler.profile(record_shapes=True, with_stack=True) as profiler:
-        for step in range(3):
-            with (
-                torch.profiler.record_function(f"ProfilerStep#{step}"),
-                torch.profiler.record_function('a "b"'),
-            ):
-                model(torch.ones(4, 8)).sum().backward()
-    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+
+    def record(with_stack):
+        model.zero_grad()
+        with torch.profiler.profile(record_shapes=True, with_stack=with_stack) as profiler:
+            for step in range(3):
+                with (
+                    torch.profiler.record_function(f"ProfilerStep#{step}"),
+                    torch.profiler.record_function('a "b"'),
+                ):
+                    model(torch.ones(4, 8)).sum().backward()
+        return profiler
+
+    # With stacks, `key_averages()` reads the names of code that has been freed, and may fail to decode them.
+    averages = record(with_stack=False).key_averages()
+    theirs = {row.key: row.count for row in averages if row.key.startswith("aten::")}
+    record(with_stack).export_chrome_trace(str(tmp_path / "trace.json"))
     (entry,) = load_report(tmp_path).ranks
-    theirs = {row.key: row.count for row in profiler.key_averages() if row.key.startswith("aten::")}
     assert {name: row.count for name, row in rows(entry, "operators").items() if name in theirs} == theirs
     assert (entry.status, len(entry.steps), [row.count for row in entry.averages["ranges"]]) == (
         "complete",
