@@ -12,8 +12,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 # For the processes that the tests start; see support/spare_gc.pth.
 os.environ["TESTS_SPARE_GC"] = "1"
-# Many ranks share few cores here, and OpenMP's idle threads would spin on them.
+# Many ranks share few cores here, and the idle threads of OpenMP and of numpy would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # The fixtures that bring whole jobs, a fresh torch process, or a browser.
 SLOW_FIXTURES = {"as_a_user", "start", "browser"}
 
