@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import LIGHT, exported, run, seen_by, torchx_prof
+from tests.support.by_hand import record_by_hand
+from tests.support.runs import LIGHT, exported, seen_by, torchx_prof
 
 VERSIONS = pytest.mark.parametrize("version", ["nsys", "old_nsys"])
 
@@ -14,7 +15,7 @@ VERSIONS = pytest.mark.parametrize("version", ["nsys", "old_nsys"])
 def test_the_program_gets_the_variables_that_a_hand_written_line_gives(version, request, tmp_path):
     """CUDA's driver loads nsys by one of them, which no test here can watch."""
     nsys, env = request.getfixturevalue(version), {**os.environ, "SEEN": str(tmp_path)}
-    run(nsys, "profile", "--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", *LIGHT, env=env)
+    record_by_hand(nsys, tmp_path, "--trace=cuda,nvtx", *LIGHT, SEEN=str(tmp_path))
     by_hand = seen_by(tmp_path, 0)["env"]
     torchx_prof("exec", "--nsys", nsys, "--steps=all", "--", *LIGHT, env=env)
     ours = seen_by(tmp_path, 0)["env"]
@@ -27,13 +28,18 @@ def test_the_program_gets_the_variables_that_a_hand_written_line_gives(version, 
 @VERSIONS
 def test_the_preloaded_library_records_the_windows_system_calls(version, request):
     nsys = request.getfixturevalue(version)
-    torchx_prof("exec", "--nsys", nsys, "--trace=osrt", "--steps=2:5", "--out=run", "--", *LIGHT)
+    options, env = ("--trace=osrt", "--steps=2:5", "--out=run"), {**os.environ, "STEP_S": "0.2"}
+    torchx_prof("exec", "--nsys", nsys, *options, "--", *LIGHT, env=env)
     (report,) = Path("run").rglob("*.nsys-rep")
     with exported(report) as db:
-        # Each step sleeps for 10 ms, and Python's way to sleep depends on its version.
+        # Python's way to sleep depends on its version. It sleeps to a deadline, so a call can be shorter
+        # than the sleep. The agent's own sleeps are far shorter still.
         sleeps = db.execute(
-            "SELECT count(*) FROM OSRT_API JOIN StringIds ON id = nameId "
-            "WHERE value IN ('clock_nanosleep', 'select') AND \"end\" - start >= 10e6"
-        )
-        # The raw trace reaches into the steps around the window.
-        assert 3 <= sleeps.fetchone()[0] <= 7
+            "SELECT text FROM OSRT_API call JOIN StringIds ON id = nameId LEFT JOIN NVTX_EVENTS step "
+            "ON text LIKE 'step %' AND call.start BETWEEN step.start AND step.end "
+            "WHERE value IN ('clock_nanosleep', 'select') AND call.end - call.start >= 100e6 "
+            "ORDER BY call.start"
+        ).fetchall()
+    assert [step for (step,) in sleeps if step] == ["step 2", "step 3", "step 4"]
+    # The raw trace reaches into the steps around the window.
+    assert len(sleeps) <= 7

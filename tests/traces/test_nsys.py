@@ -1,7 +1,6 @@
 import contextlib
 import csv
 import io
-import os
 import re
 import shutil
 import sqlite3
@@ -11,6 +10,7 @@ import sys
 import pytest
 
 from tests.report.inputs import RECORDINGS, rows
+from tests.support.by_hand import record_by_hand
 from torchx_prof.analysis.findings import hardware
 from torchx_prof.nsys.program import export_sqlite
 from torchx_prof.report.api import load_report
@@ -56,11 +56,7 @@ def record(nsys, tmp_path, *command):
     from torchx_prof.notation import CAPTURE_DOMAIN, CAPTURE_RANGE
 
     (tmp_path / "steps.py").write_text(STEPS.format(name=CAPTURE_RANGE, domain=CAPTURE_DOMAIN))
-    flags = ["--trace=nvtx", "--sample=none", "--cpuctxsw=none", "--output=out"]
-    # Sessions that share a temporary folder can disturb each other.
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    subprocess.run([nsys, "profile", *flags, *command], cwd=tmp_path, env=environment, check=True)
-    return load_report(tmp_path / "out.nsys-rep", nsys=nsys)
+    return load_report(record_by_hand(nsys, tmp_path, "--trace=nvtx", *command), nsys=nsys)
 
 
 @pytest.mark.parametrize("version", ["nsys", "old_nsys"])
@@ -69,6 +65,21 @@ def test_a_fresh_recording_loses_its_unfinished_ranges_and_our_window(version, r
     assert (rank.status, rank.device) == ("complete", None)
     assert [step.step for step in rank.steps] == [0, 1, 2]
     assert [(row.name, row.count) for row in rank.averages["ranges"]] == [("data", 3)]
+
+
+@pytest.mark.parametrize(
+    ("end", "has_ended"),
+    [
+        ("duration - 1", True),
+        ("NULL", False),
+        ("duration", False),  # nsys 2024.1
+        ("duration + 141000000", False),  # nsys 2024.1 on a busy machine
+        ("startTime + 5000000", False),  # nsys 2026.1, on the host's clock
+    ],
+)
+def test_a_range_has_ended_only_if_it_did_so_before_the_session(export, end, has_ended):
+    alter(export, f"UPDATE NVTX_EVENTS SET end = (SELECT {end} FROM ANALYSIS_DETAILS) WHERE text = 'step 10'")
+    assert [step.step for step in load_report(export).ranks[0].steps] == [6, 7, 8, 9] + [10] * has_ended
 
 
 def test_a_launchers_processes_become_ranks(nsys, tmp_path):

@@ -27,7 +27,6 @@ _PUSH_POP, _START_END, _DOMAIN_CREATE = 59, 60, 75
 _OWN_RANGE = f"{CAPTURE_DOMAIN}:{CAPTURE_RANGE}"
 # `emit_nvtx` appends numbers to an operator's name. They are removed, so that its calls add up.
 _CALL_NUMBERS = re.compile(r", (?:seq|op_id|stashed seq) = \d+.*", re.DOTALL)
-_SESSION_SLACK_NS = 10**9
 _LONGEST_SESSION_NS = 10**16
 
 
@@ -120,12 +119,10 @@ class NvtxRanges:
                 self._unclosed[thread >> ID_BITS & ID_MASK].append(start)
 
     def _has_ended(self) -> str:
-        """A range that never ended has no end, the session's end, or a time on the host's own clock."""
-        conditions = [f"start > -{_LONGEST_SESSION_NS} AND end BETWEEN start AND {_LONGEST_SESSION_NS}"]
-        if sessions := self._database.rows("ANALYSIS_DETAILS", "startTime", "duration"):
-            host_start, length = (int(max(column)) for column in zip(*sessions, strict=True))
-            conditions.append(f"end != {length} AND end < {max(host_start, length + _SESSION_SLACK_NS)}")
-        return " AND ".join(conditions)
+        """A range that never ended has no end, the session's end, or some time after that."""
+        durations = self._database.rows("ANALYSIS_DETAILS", "duration")
+        session_end = max((int(duration) for (duration,) in durations), default=_LONGEST_SESSION_NS)
+        return f"start > -{_LONGEST_SESSION_NS} AND end >= start AND end < {session_end}"
 
     def _text(self, text: object, registered: int | None = None) -> str:
         return str(text) if text is not None else self._string(NONE if registered is None else registered)
