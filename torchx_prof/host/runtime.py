@@ -15,8 +15,6 @@ _BOOT = (
     "import sys; sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]; "
     'sys.exit(__import__("torchx_prof." + sys.argv.pop(1), fromlist="_").main(*sys.argv[1:]))'
 )
-# Every rank imports these from the zip, where Python cannot cache them.
-_PRECOMPILED = ("agent", "host", "node", "nsys", "options", "plan", "rundir", "workers")
 
 
 def hold_zip() -> None:
@@ -59,7 +57,8 @@ def write_zip(path: Path) -> None:
                     continue
                 name = os.path.join(_PACKAGE.name, inner)
                 archive.write(file, name)
-                if file.suffix == ".py" and (inner.parts[0] in _PRECOMPILED or inner.parent == Path()):
+                # Python cannot cache what it compiles from a zip, so every process would compile again.
+                if file.suffix == ".py":
                     archive.writestr(f"{name}c", _bytecode(file))
 
 
