@@ -25,16 +25,10 @@ _BROADCAST_BEFORE_S = 5.0
 
 def main(address: str) -> int:
     link = socket.socket(socket.AF_UNIX)
-    if link.connect_ex(f"\0{address}"):
+    orders, descriptors = _await_orders(link, address)
+    if not orders:
         # The supervisor has given up on this keeper.
         return 0
-    with open("/proc/self/environ", "rb") as file:
-        environment = os.fsdecode(file.read())
-    _tell(link, environment=environment)
-    marker, descriptors, _, _ = socket.recv_fds(link, 1, MAX_DESCRIPTORS)
-    if not marker:
-        return 0
-    orders = _read_line(link)
     # nsys clears it, which would leave the program's checkpoints open to everyone.
     os.umask(orders["umask"])
     try:
@@ -47,6 +41,18 @@ def main(address: str) -> int:
     _tell(link, pid=pid)
     _keep(link, pid)
     return 0
+
+
+def _await_orders(link: socket.socket, address: str) -> tuple[dict, list[int]]:
+    with open("/proc/self/environ", "rb") as file:
+        environment = os.fsdecode(file.read())
+    try:
+        link.connect(f"\0{address}")
+        _tell(link, environment=environment)
+        _, descriptors, _, _ = socket.recv_fds(link, 1, MAX_DESCRIPTORS)
+    except ConnectionError:
+        return {}, []
+    return _read_line(link), descriptors
 
 
 def _start(command: list[str], env: dict[str, str], descriptors: dict[int, int]) -> int:
