@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from tests.support.runs import (
     LIGHT,
     captured,
     count,
+    delete_in_use,
     ending_in_slurm,
     held,
     on_each,
@@ -57,7 +57,7 @@ def test_a_deleted_run_folder_leaves_the_code_to_the_program(
     # With a failure, rank 0 is still there for srun to end.
     env = {"FAIL": fail, "RUN": "7:time.sleep(3600)" if fail else ""}
     job = held(5, command=nodes_without_our_package, out="run", env=env)
-    shutil.rmtree("run")
+    delete_in_use("run")
     Path("go").touch()
     assert ending_in_slurm(job.id) == ending
     assert not Path("run").exists()

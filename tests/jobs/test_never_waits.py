@@ -4,7 +4,6 @@
 """
 
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,7 @@ from tests.support.runs import (
     WAIT_S,
     captured,
     count,
+    delete_in_use,
     held,
     nvtx_names,
     on_each,
@@ -108,14 +108,14 @@ def test_scratch_is_deleted(cluster, when, step):
         signal_all(cluster, "STOP", DAEMON)
         Path("go").touch()
         eventually(lambda: count("trained.*") == 2)
-    shutil.rmtree("scratch")
+    delete_in_use("scratch")
     Path("go").touch()
     assert_lost(job, cluster, f"the scratch folder in {Path('scratch').absolute()} was deleted")
 
 
 def test_scratch_is_deleted_inside_a_torch_window(cluster):
     job = held(5, scratch="scratch", backend="torch", env={"RUN": "0:import torch"})
-    shutil.rmtree("scratch")
+    delete_in_use("scratch")
     Path("go").touch()
     assert_lost(job, cluster, "was deleted")
 
@@ -123,7 +123,7 @@ def test_scratch_is_deleted_inside_a_torch_window(cluster):
 def test_scratch_is_deleted_after_the_window(cluster):
     job = held(10, scratch="scratch")
     eventually(lambda: all(rank.settled for rank in job.status().ranks))
-    shutil.rmtree("scratch")
+    delete_in_use("scratch")
     Path("go").touch()
     assert [rank.status for rank in succeeded(job).ranks] == ["complete"] * 2
     assert reported_steps(job.run_dir) == on_each(2, range(3, 8))

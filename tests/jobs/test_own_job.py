@@ -7,7 +7,17 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import eventually
-from tests.support.runs import LIGHT, WAIT_S, captured, ending_in_slurm, held, on_each, run, succeeded
+from tests.support.runs import (
+    LIGHT,
+    WAIT_S,
+    captured,
+    delete_in_use,
+    ending_in_slurm,
+    held,
+    on_each,
+    run,
+    succeeded,
+)
 from torchx_prof import BadInput, Job, Profile, RunFailed, submit
 
 
@@ -39,10 +49,10 @@ def test_another_job_with_the_same_id_is_left_alone(cluster, record):
         assert Job("run").status().state == state
 
 
-@pytest.mark.parametrize("removal", ["rm -rf run", "rm -rf run/*"])
-def test_an_old_job_does_not_write_into_the_run_that_took_its_place(scheduler, removal):
+@pytest.mark.parametrize("deleted", ["run", "run/*"])
+def test_an_old_job_does_not_write_into_the_run_that_took_its_place(scheduler, deleted):
     old = held(5, out="run", scheduler=scheduler, env={"FAIL": "1:9:3"})
-    run("sh", "-c", removal)
+    delete_in_use(deleted)
     new = submit(LIGHT, nodes=2, profile=Profile(steps="1:3", out="run"), scheduler=scheduler)
     succeeded(new)
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}

@@ -155,7 +155,7 @@ def tidy_up(how):
 
 
 def test_a_callable_outlives_its_run_folder(cluster):
-    for name, how in (("moved", "mv moved there"), ("deleted", "rm -r deleted")):
+    for name, how in (("moved", "mv moved there"), ("deleted", "until rm -rf deleted; do :; done")):
         job_id = submit(tidy_up, args=(how,), profile=Profile(out=name), sbatch_args="--hold").id
         run("scontrol", "release", job_id)
         assert ending_in_slurm(job_id) == "COMPLETED 0:0"

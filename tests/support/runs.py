@@ -109,6 +109,11 @@ def held(step, *, nodes=2, env=None, command=LIGHT, scheduler="slurm", **options
     return job
 
 
+def delete_in_use(pattern):
+    """A running job may add a file while `rm` empties its folder, and `rm` then leaves that folder."""
+    eventually(lambda: run("sh", "-c", f"rm -rf {pattern}", code=None).returncode == 0)
+
+
 def count(pattern):
     return len(list(Path().glob(pattern)))
 
