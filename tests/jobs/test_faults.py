@@ -224,7 +224,12 @@ def test_unwritable_output_keeps_the_traces_in_scratch(cluster):
 
 def test_a_run_folder_that_turns_read_only_costs_no_training(cluster):
     job = start("pause")
-    with cluster.mounted(job.run_dir, "--bind", "-o", "ro", job.run_dir):
+    attempt = job.run_dir / "attempt-0"
+    # The job's descriptor of the run folder reaches beneath a mount on it, but not beneath one inside it.
+    with (
+        cluster.mounted(attempt, "--bind", "-o", "ro", attempt),
+        cluster.mounted(job.run_dir, "--bind", "-o", "ro", job.run_dir),
+    ):
         Path("go").touch()
         ended(job, cluster, says="could not write to the run folder", code=0)
     assert "Read-only file system" in job.logs(1)

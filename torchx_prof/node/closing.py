@@ -21,7 +21,7 @@ _REPORT_TIMEOUT_S = 600
 
 def close_if_last(held: HeldAttempt, rank: int, world_size: int) -> None:
     if outcome.Barrier(held.find(), "ended", world_size).arrive(rank):
-        log_report(held.find())
+        log_report(held.find_by_name())
         failure = outcome.first_failure(held.find())
         outcome.record_end(held.find(), failure.exit_code if failure else 0)
 

@@ -34,9 +34,20 @@ class HeldAttempt:
 
     def find(self) -> Attempt:
         """Call before each use. It never gives another run's folder or makes a new one: it raises OSError."""
-        for path in (self.path, os.path.realpath(self.handle), self.handle):
-            if self.key and run_key(RunDir(path)) == self.key:
-                if self._fd is None:
-                    self._fd = os.open(path, os.O_PATH)
-                return RunDir(path).attempt(self.number)
+        if self._fd is None and self._is_ours(self.path):
+            self._fd = os.open(self.path, os.O_PATH)
+        # By the descriptor first: a write by name would make the folder again if it had just been moved.
+        return self._first_of(self.handle, self.path)
+
+    def find_by_name(self) -> Attempt:
+        """The same folder, under a path to show to its user."""
+        real = os.path.realpath(self.find().run.path)
+        return self._first_of(self.path if os.path.realpath(self.path) == real else real, self.handle)
+
+    def _is_ours(self, path: str) -> bool:
+        return bool(self.key) and run_key(RunDir(path)) == self.key
+
+    def _first_of(self, *paths: str) -> Attempt:
+        for path in filter(self._is_ours, paths):
+            return RunDir(path).attempt(self.number)
         raise OSError(errno.ENOENT, "it was deleted or replaced, or this node cannot see it")

@@ -71,6 +71,8 @@ def _begin(plan: JobPlan) -> Start:
 
 def _report_once_saved(held: HeldAttempt) -> None:
     """Print the report once all windows are saved, since the job may train on for days."""
+    if held.find().run.manifest["options"]["steps"] == "none":
+        return
     for rank in range(held.find().run.manifest["world_size"]):
         while not held.find().status(rank).settled:
             time.sleep(_WATCH_INTERVAL_S)
@@ -78,7 +80,7 @@ def _report_once_saved(held: HeldAttempt) -> None:
     time.sleep(_WATCH_INTERVAL_S)
     if (first := held.find().status(0)).state == "running":
         os.nice(10)
-        closing.log_report(held.find(), first.logs.get("stderr"))
+        closing.log_report(held.find_by_name(), first.logs.get("stderr"))
 
 
 def _end(held: HeldAttempt, code: int, cause: str | None) -> None:
@@ -87,5 +89,5 @@ def _end(held: HeldAttempt, code: int, cause: str | None) -> None:
     for status in statuses:
         if status.state != "ended":
             attempt.write_status(status.abandoned(cause))
-    closing.log_report(attempt, statuses[0].logs.get("stderr"))
+    closing.log_report(held.find_by_name(), statuses[0].logs.get("stderr"))
     outcome.record_end(held.find(), code)
