@@ -18,8 +18,8 @@ from torchx_prof.agent.backends import kineto_marks
 from torchx_prof.agent.marks import samples
 from torchx_prof.agent.marks.collectives import Collectives
 from torchx_prof.agent.marks.marker import Marker
-from torchx_prof.agent.marks.source_lines import SourceLines
 from torchx_prof.agent.marks.window_marks import WindowMarks
+from torchx_prof.agent.source_lines import SourceLines
 from torchx_prof.notation import COMM_MARK, PHASE_MARK, SOURCE_MARK
 
 PACKAGES = "/env/lib/python3/site-packages"

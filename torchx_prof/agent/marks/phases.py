@@ -11,43 +11,12 @@ from threading import get_ident
 from types import MethodType
 from typing import Any
 
-from torchx_prof.agent.hooks import dynamo, signals
+from torchx_prof.agent.hooks import dynamo, phase_calls, signals
 from torchx_prof.agent.hooks.patches import Patches
 from torchx_prof.agent.marks.marker import Marker
 from torchx_prof.agent.steps import updates
 from torchx_prof.notation import PHASE_MARK, PHASES
 
-# Inner functions where there are some: the program may have imported the public one under any name.
-_CALLS = {
-    "data": (
-        "torch.utils.data.dataloader:DataLoader.__iter__",
-        "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
-        "torchdata.stateful_dataloader.stateful_dataloader:StatefulDataLoader.__iter__",
-        "torchdata.nodes.loader:Loader.__iter__",
-        "torchdata.nodes.loader:LoaderIterator.next",
-    ),
-    "checkpoint": (
-        "torch.serialization:_save",
-        "torch.serialization:_legacy_save",
-        "torch.distributed.checkpoint.state_dict_saver:_stateful_to_state_dict",
-        "torch.distributed.checkpoint.state_dict_saver:_save_state_dict",
-        "safetensors.torch:_flatten",
-        "safetensors.torch:_flatten_as_ptr",
-        "safetensors.torch:serialize",
-        "safetensors.torch:serialize_file",
-        "accelerate.accelerator:Accelerator.save_state",
-        "transformers.modeling_utils:PreTrainedModel.save_pretrained",
-        "transformers.trainer:Trainer._save_checkpoint",
-        "lightning.pytorch.trainer.trainer:Trainer.save_checkpoint",
-        "pytorch_lightning.trainer.trainer:Trainer.save_checkpoint",
-        "lightning.fabric.fabric:Fabric.save",
-        "deepspeed.runtime.engine:DeepSpeedEngine.save_checkpoint",
-    ),
-}
-_CHECKPOINT_FUNCTIONS = (
-    "torch.distributed.checkpoint.state_dict_saver:async_save",
-    "megatron.training.checkpointing:save_checkpoint",
-)
 # Lightning runs the whole training step inside the optimizer's call.
 _CLOSURES = (
     "lightning.pytorch.loops.optimization.automatic:Closure.__call__",
@@ -75,11 +44,7 @@ class Phases:
 
     def install(self) -> None:
         add = self._patches.add
-        for phase, targets in _CALLS.items():
-            for target in targets:
-                add(target, functools.partial(self.wrap, phase))
-        for target in _CHECKPOINT_FUNCTIONS:
-            add(target, functools.partial(self.wrap, "checkpoint"), aliases=True)
+        phase_calls.wrap_all(self._patches, self.wrap)
         for target in _CLOSURES:
             add(target, functools.partial(self.wrap, None))
         add("torch.nn.modules.module:Module.__call__", self._stand_in_for_call)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import gc
-import operator
 import sys
 import threading
 from time import clock_gettime_ns, monotonic_ns, pthread_getcpuclockid
 from types import FrameType
 
 from torchx_prof.agent.marks.marker import Marker
-from torchx_prof.agent.marks.source_lines import SourceLines
 from torchx_prof.agent.marks.ticker import Ticker
+from torchx_prof.agent.source_lines import SourceLines, frame_of
 from torchx_prof.notation import SOURCE_MARK
 
 # A sample costs a launch-bound thread up to 0.6 ms, most of it in handing the GIL over and back.
@@ -60,7 +58,7 @@ class StackSampler:
         return None if self._marker.stopped else interval / 1e9
 
     def _sample(self) -> None:
-        self._see(_frame_of(self._marker.thread or 0), self._likely_change())
+        self._see(frame_of(self._marker.thread or 0), self._likely_change())
 
     def _likely_change(self) -> int:
         """When the thread came to its line, if that is a new one."""
@@ -92,17 +90,3 @@ class StackSampler:
             self._seen_at = now
         finally:
             self._sampling.release()
-
-
-def _frame_of(thread: int) -> FrameType | None:
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return sys._current_frames().get(thread)
-    # Python 3.11 can deadlock if it collects inside this call. No other thread runs between these four.
-    calls = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
-    enabled, _, frames, _ = map(operator.methodcaller("__call__"), calls)
-    if not enabled:
-        gc.disable()
-    frame = frames.get(thread)
-    # This frame is among them, and the cycle would keep the program's tensors until the next collection.
-    frames.clear()
-    return frame

@@ -1,9 +1,11 @@
-"""Picks the line of a stack that tells the user most, and spells it."""
+"""Picks the line of a thread's stack that tells the user most, and spells it."""
 
 from __future__ import annotations
 
 import contextlib
 import enum
+import gc
+import operator
 import os
 import re
 import sys
@@ -73,3 +75,17 @@ def _spell(file: str, frame: FrameType) -> str:
     if resumed := _RESUMED.fullmatch(function):
         function = resumed[1]
     return f"{file}:{frame.f_lineno or frame.f_code.co_firstlineno} in {function}"
+
+
+def frame_of(thread: int) -> FrameType | None:
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    # Python 3.11 can deadlock if it collects inside this call. No other thread runs between these four.
+    calls = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
+    enabled, _, frames, _ = map(operator.methodcaller("__call__"), calls)
+    if not enabled:
+        gc.disable()
+    frame = frames.get(thread)
+    # This frame is among them, and the cycle would keep the program's tensors until the next collection.
+    frames.clear()
+    return frame
