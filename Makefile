@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEBS := slurmctld slurmd slurm-client munge iproute2 procps slurmdbd mariadb-server-core mariadb-client-core \
-	chromium gcc libc6-dev
+	chromium gcc libc6-dev bindfs
 REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 
 .PHONY: demo test test-fast test-gpu wheels lint tools nsys bytecode

@@ -53,13 +53,13 @@ CALLS = ("optimizer.step()", "a layer's forward", "torchx_prof.range()", "torchx
 
 @contextlib.contextmanager
 def agent_environment() -> Iterator[dict[str, str]]:
-    """As the supervisor sets it, with a window that is never reached."""
+    """As the supervisor sets it, with a window that is never reached. watching.py measures the step log."""
     with tempfile.TemporaryDirectory() as scratch:
         shutil.copy(Path(torchx_prof.__file__).parent / "agent/sitecustomize.py", scratch)
         fifo = Path(scratch, protocol.EVENTS)
         os.mkfifo(fifo)
         Path(scratch, protocol.ORDERS).mkdir()
-        config = AgentConfig(scratch, backend="torch", steps=f"{10**9}:{10**9 + 1}", layers=".")
+        config = AgentConfig(scratch, backend="torch", steps=f"{10**9}:{10**9 + 1}", layers=".", watch=False)
         with open(os.open(fifo, os.O_RDWR | os.O_NONBLOCK), "rb", buffering=0) as events:
             yield {
                 **os.environ,

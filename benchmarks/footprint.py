@@ -74,7 +74,7 @@ def main() -> None:
     # As pip does on installing. A checkout may have no bytecode.
     compileall.compile_dir(Path(torchx_prof.__file__).parent, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
-        flags = fit(nsys_flags(Profile(), metrics=False), known_flags(nsys, Path(folder)))
+        flags = fit(nsys_flags(Profile(), metrics=False), known_flags(nsys, Path(folder)), Profile())
         by_hand = [nsys, "profile", *spell(flags | {"output": f"{folder}/report"})]
         cases: dict[str, Callable[[], tuple[float, float]]] = {
             "program alone": lambda: start(PROGRAM),

@@ -33,6 +33,7 @@ STEP_TIMES = ("before", "inside", "after")
 WAITS = ("start-up", "opening", "closing", "longest after")
 # Rounds of blocks to a window. Kineto keeps a whole window in memory.
 MARKS_ROUNDS = {"nsys": 150, "torch": 40}
+NSYS_STARTS = 3
 
 
 def command(variant: str, kind: str, count: int, nsys: str, folder: Path) -> list[str]:
@@ -41,21 +42,33 @@ def command(variant: str, kind: str, count: int, nsys: str, folder: Path) -> lis
     if variant.startswith("bare"):
         return [*job, ""]
     if variant == "by hand":
-        flags = fit(nsys_flags(Profile(), metrics=False), known_flags(nsys, folder))
+        flags = fit(nsys_flags(Profile(), metrics=False), known_flags(nsys, folder), Profile())
         flags |= {"nvtx-capture": "window@by_hand", "output": str(folder / "report")}
+        # In our `async` mode, nsys would drop its import if the program ended first.
+        flags["capture-range-end"] = "stop"
         return [nsys, "profile", *spell(flags), "--show-output=true", *job, window]
     options = [f"--steps={window}", f"--out={folder}/run", f"--nsys={nsys}", "--gpu_metrics=off"]
     ranks = "--ranks=" if variant == "not profiled" else "--ranks=all"
     return [sys.executable, "-m", "torchx_prof", "exec", *options, ranks, "--", *job, ""]
 
 
+def run_job(variant: str, kind: str, count: int, nsys: str, folder: Path) -> tuple[float, str]:
+    """When the job was launched, and its output."""
+    words, by_hand = command(variant, kind, count, nsys, folder), variant == "by hand"
+    # With no supervisor, a dead daemon or a failed import costs the run, so it is made again.
+    for _ in range(NSYS_STARTS):
+        for left in folder.glob("report*"):
+            left.unlink()
+        launched = time.time()
+        done = subprocess.run(words, capture_output=True, text=True, check=not by_hand)
+        if not by_hand or (done.returncode == 0 and any(folder.glob("report*.nsys-rep"))):
+            return launched, done.stdout
+    sys.exit(f"the hand-written line recorded nothing; nsys 2024 needs nvtx 0.2.10\n{done.stderr[-2000:]}")
+
+
 def measure(variant: str, kind: str, count: int, nsys: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as name:
-        words = command(variant, kind, count, nsys, folder := Path(name))
-        launched = time.time()
-        output = subprocess.run(words, capture_output=True, text=True, check=True).stdout
-        if variant == "by hand" and not (folder / "report.nsys-rep").exists():
-            sys.exit("the hand-written line recorded nothing; nsys 2024 needs nvtx 0.2.10")
+        launched, output = run_job(variant, kind, count, nsys, folder := Path(name))
         if variant == "torchx_prof" and (status := RunDir(folder / "run").attempt().status(0)).reason:
             sys.exit(f"torchx_prof recorded nothing: {status.reason}")
     ends = json.loads(output[output.index('{"started"') :].splitlines()[0])["ends"]

@@ -38,7 +38,8 @@ class LineReader:
 
 
 def encode(**message: object) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+    """A dataclass within it becomes an object."""
+    return json.dumps(message, default=vars).encode() + b"\n"
 
 
 def decode(line: bytes) -> dict[str, Any] | None:

@@ -63,7 +63,7 @@ def spell_numbers(numbers: Iterable[int] | Literal["all"]) -> str:
 
 
 def parse_windows(steps: str) -> list[range]:
-    """The steps of each window of a checked `steps` option. `all` and `api` name none."""
+    """The steps of each window of a checked `steps` option. `all`, `api` and `none` name no steps."""
     spans = (parse_span(item, STEP_SPAN) for item in steps.split(","))
     return [span for span in spans if span is not None]
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from torchx_prof import json_lines
 from torchx_prof.rundir import typed
 from torchx_prof.rundir.status import FileKind
+from torchx_prof.rundir.step_log import Batch
 
 # Names in the scratch folder. The supervisor creates both.
 EVENTS = "events"
@@ -44,7 +45,22 @@ class Loaded(Event):
 class Progress(Event):
     """Sent about once a second outside a window."""
 
-    steps: int  # finished so far
+    steps: int  # the number of the step that begins
+
+
+@dataclass
+class Numbered(Event):
+    """`first_step=auto`: the number that the process's first step turned out to have."""
+
+    first_step: int
+
+
+@dataclass
+class Logged(Event):
+    """More of the step log. Sent about once a second, and as a step overruns."""
+
+    batch: Batch
+    idle_us: int  # since the last of its steps ended
 
 
 @dataclass
@@ -94,6 +110,13 @@ class Opening(WindowEvent):
 @dataclass
 class Late(WindowEvent):
     """nsys has not started in time. Steps get marks once it has."""
+
+    text: str
+
+
+@dataclass
+class Missed(WindowEvent):
+    """The window's first steps were over before it could open."""
 
     text: str
 

@@ -67,7 +67,7 @@ class Schedule(Generic[_Window]):
         self._kind = kind
         self._by_id: dict[int, _Window] = {}
         self._in_order: list[_Window] = []
-        for planned in [] if steps is None else parse_windows(steps) or [range(NEVER)]:
+        for planned in [] if steps in (None, "none") else parse_windows(str(steps)) or [range(NEVER)]:
             self.add(planned)
 
     def add(self, steps: range, id: int | None = None) -> _Window:

@@ -28,7 +28,7 @@ class FakeProfiler:
         if self.broken:
             raise RuntimeError("the profiler broke")
 
-    def warm_up(self, window):
+    def warm_up(self, window, in_first_step):
         self._work()
         self.warmed_up.append(window.id)
 
@@ -99,7 +99,7 @@ def start_agent(scratch, clock, profiler, pid=1, **options):
         mock.patch.object(recorder, "SignalGuard", FakeGuard),
         mock.patch.object(agent, "Channel", OwnChannel),
     ):
-        config = AgentConfig(str(scratch), phases=False, **options)
+        config = AgentConfig(str(scratch), phases=False, watch=False, **options)
         started = agent.Agent(config, lambda: None, clock, lambda *_: profiler)
     started.begin()
     return started

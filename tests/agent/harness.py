@@ -22,11 +22,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tests.needs import ROOT, unavailable
+from tests.support.by_hand import NSYS_STARTS
 from torchx_prof import Profile, protocol
 from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.node.capture.agent_link import AgentLink
 from torchx_prof.notation import COMM_MARK, PHASE_MARK, SOURCE_MARK, WAIT_MARK
 from torchx_prof.nsys.fit import fit, known_flags
+from torchx_prof.nsys.importer import import_stream
 from torchx_prof.plan.nsys_flags import nsys_flags, spell
 from torchx_prof.rundir.tensor_stats import merge_files
 
@@ -155,8 +157,8 @@ def _nsys_trace(nsys, report):
         rows = connection.execute(
             "SELECT coalesce(text, value), start - ifnull(int64Value, 0), end, globalTid >> 24 & 0xFFFFFF "
             "FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id "
-            # nsys gives a range that never ended the session's end.
-            "WHERE end < (SELECT stopTime FROM ANALYSIS_DETAILS)"
+            # nsys gives a range that never ended the session's end, or some time after that.
+            "WHERE end < (SELECT duration FROM ANALYSIS_DETAILS)"
         )
         return Trace((Range(*row) for row in rows if row[0]), 10**6)
 
@@ -178,7 +180,7 @@ def _known_flags(nsys):
 def _nsys_flags(nsys, steps):
     """The product's. A stand-in for CUDA cannot start a capture, so under `api` nsys records it all."""
     profile = Profile.from_json({"steps": "all" if steps == "api" else steps})
-    return fit(nsys_flags(profile, metrics=False), _known_flags(nsys))
+    return fit(nsys_flags(profile, metrics=False), _known_flags(nsys), profile)
 
 
 class Rank:
@@ -202,18 +204,33 @@ class Rank:
             env[CONFIG_VARIABLE] = json.dumps(config._asdict())
         command = command or [sys.executable, "train.py"]
         if nsys:
-            flags = _nsys_flags(nsys, config.steps) | {"output": str(self.scratch / "report")}
-            command = [nsys, "profile", *spell(flags), *command]
-        with open(folder / "log", "wb") as log:
+            self._start_under_nsys(command, env, config.steps)
+        else:
+            self._start(command, env)
+
+    def _start(self, command, env):
+        with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
                 command,
-                cwd=folder,
+                cwd=self.folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
+
+    def _start_under_nsys(self, command, env, steps):
+        """nsys's daemon dies now and then as it starts, so the supervisor starts it again."""
+        flags = _nsys_flags(self.nsys, steps) | {"output": str(self.scratch / "report")}
+        launched = self.folder / "launched"
+        announce = ["/bin/sh", "-c", f': >{launched.name}; exec "$@"', "sh"]
+        for _ in range(NSYS_STARTS):
+            self._start([self.nsys, "profile", *spell(flags), *announce, *command], env)
+            self.wait_until(lambda: self.process.returncode is not None or launched.exists())
+            if launched.exists():
+                return
+        raise AssertionError(self.log)
 
     @property
     def log(self):
@@ -256,8 +273,24 @@ class Rank:
 
     def traces(self):
         if self.nsys:
-            return [_nsys_trace(self.nsys, path) for path in sorted(self.scratch.glob("report*.nsys-rep"))]
+            return [_nsys_trace(self.nsys, path) for path in self._nsys_reports()]
         return [_kineto_trace(path) for path in self.files("trace")]
+
+    def _nsys_reports(self):
+        """Like the supervisor, import the streams that nsys left, as it does if the program ends first."""
+        found = {path.stem: path for path in self.scratch.glob("report*.nsys-rep")}
+        found |= {path.stem: path for path in self.scratch.glob("report*.qdstrm")}
+        announced = map(Path, re.findall(r"Generating '(.*\.qdstrm)'", self.log))
+        found |= {f"report.{number}": path for number, path in enumerate(announced, 1) if path.exists()}
+        return [
+            self._imported(path) if path.suffix == ".qdstrm" else path for _, path in sorted(found.items())
+        ]
+
+    def _imported(self, stream):
+        # Under a new name, since nsys's own importer may have outlived it.
+        report = stream.with_name(f"imported.{stream.stem}.nsys-rep")
+        assert report.exists() or import_stream(stream, report, Path(self.nsys).parent), self.log
+        return report
 
     def statistics(self):
         return merge_files(self.files("tensors"))

@@ -106,6 +106,8 @@ PLAIN_LOOP = """
 
     def run(net):
         optimizer, losses = torch.optim.AdamW(net.parameters()), []
+        # The step log's wrappers are in place from here on, and the window's are not yet.
+        before.append(hooks())
         batches = iter(torch.utils.data.DataLoader(Slow()))
         for i in range(4):
             with part("loop"):
@@ -126,9 +128,9 @@ PLAIN_LOOP = """
         return [dict(vars(owner)) for owner in patched], async_save, list(gc.callbacks), kernels
 
     join_process_group()
-    twin, before = copy.deepcopy(model), hooks()
+    twin, before = copy.deepcopy(model), []
     assert run(model) == run(twin)
-    assert hooks() == before
+    assert hooks() == before[0]
 """
 
 

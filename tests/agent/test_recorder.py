@@ -82,15 +82,28 @@ def test_an_added_window_keeps_its_id_and_is_warmed_up(new_process):
     assert process.profiler.warmed_up == [1, 0, 2]
 
 
-def test_a_window_that_is_heard_of_too_late_is_lost_with_that_reason(new_process):
-    process = new_process(steps="50:51")
+def test_a_rank_that_hears_too_late_records_what_is_left_and_says_why(new_process):
+    process = new_process(steps="none")
     process.train(3, step_s=1)
-    process.link.send(protocol.AddWindow(1, 2, 9))
+    process.link.send(protocol.AddWindow(0, 0, 2))
+    process.link.send(protocol.AddWindow(1, 2, 7))
     process.train(9, step_s=1)
-    assert process.states == [WindowState.LOST, WindowState.PLANNED]
+    late = "the rank heard of the window only at step 4"
+    assert process.profiler.traces == {1: [4, 5, 6]}
+    assert [(event.window, event.text) for event in process.sent(protocol.Missed)] == [(1, late)]
     assert [event.cut for event in process.sent(protocol.Closed)] == [
-        "the agent heard of the window only at step 4"
+        f"the window 0:2 was over: {late}",
+        None,
     ]
+    assert process.sent(protocol.Note) == []
+
+
+def test_steps_count_from_the_first_step(new_process):
+    process = new_process(steps="10:15,4998:5002,5010:5012", first_step=5000)
+    process.train(20)
+    assert process.profiler.traces == {1: [5000, 5001], 2: [5010, 5011]}
+    assert process.sent(protocol.Closed)[0].cut == "the window 10:15 was over: the job's first step was 5000"
+    assert [event.window for event in process.sent(protocol.Missed)] == [1]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +166,7 @@ def sleeper():
 
 
 class AgentMachine(RuleBasedStateMachine):
-    @initialize(steps=st.sampled_from(["0:2", "2:5", "1:2,2:4,7:9", "3:4,9:30", "all"]))
+    @initialize(steps=st.sampled_from(["0:2", "2:5", "1:2,2:4,7:9", "3:4,9:30", "all", "none"]))
     def start(self, steps):
         self.folder = tempfile.TemporaryDirectory()
         self.process = Process(Path(self.folder.name), steps=steps)
@@ -221,6 +234,8 @@ class AgentMachine(RuleBasedStateMachine):
                 self.process.profiler.traces.get(closed.window, []),
                 self.asked[closed.window].steps,
             )
+            if closed.window in [event.window for event in self.process.sent(protocol.Missed)]:
+                asked = range(closed.steps[0], asked.stop)
             assert marks == list(range(*closed.steps)) == list(asked[: len(marks)])
             assert closed.cut or len(marks) == len(asked) or asked.stop == NEVER
 

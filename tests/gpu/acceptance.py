@@ -56,6 +56,13 @@ class Machine:
         expect(
             "the profiles", [(rank.status, rank.reason) for rank in status.ranks], [("complete", None)] * 2
         )
+        logged = job.report().loaded.history.ranks.values()
+        expect("steps in the step log", [rank.steps for rank in logged], [10] * 2)
+        expect(
+            "readings of the allocator",
+            [r.log.readings[-1].gpu_allocated > 0 for r in logged],
+            [self.cuda] * 2,
+        )
         return status, job.report().to_json()["ranks"]
 
     def count(self, rank, name):

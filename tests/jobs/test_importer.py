@@ -1,47 +1,22 @@
 """nsys turns its raw stream into a report with a program of its own, which may fail, dawdle or be absent."""
 
-import shlex
-import shutil
+import runpy
 from pathlib import Path
 
 import pytest
 
+from tests.needs import ROOT
 from tests.support.cluster import eventually
+from tests.support.faulty_nsys import (
+    CRASHES,
+    GIVES_UP,
+    failing_at_first,
+    importer_of,
+    with_importer,
+    without_importer,
+)
 from tests.support.runs import LIGHT, WAIT_S, captured, run, steps_in, succeeded, torchx_prof
 from torchx_prof import Profile, submit
-
-# The two ways in which the real one fails now and then, on a stream that it imports at the next try.
-GIVES_UP = 'rm -f "$4"; echo "Import Failed with unexpected exception" >&2; exit 2'
-CRASHES = 'truncate --size=1000 "$4"; kill -SEGV $$'
-
-
-def importer_of(nsys):
-    (importer,) = Path(nsys).parent.parent.glob("*/QdstrmImporter")
-    return importer
-
-
-def without_importer(nsys):
-    target = Path(nsys).parent
-    copy = Path("host", target.name).absolute()
-    copy.parent.mkdir()
-    run("cp", "-R", "--symbolic-link", target, copy)
-    (copy / "nsys").unlink()
-    return Path(shutil.copy(nsys, copy))
-
-
-def with_importer(nsys, *, before=":", after=":", times=1):
-    """An nsys whose first imports run shell code around the real importer. `$4` is the report."""
-    real, copy = importer_of(nsys), without_importer(nsys)
-    wrapper = copy.parent.parent / real.parent.name / real.name
-    wrapper.parent.mkdir()
-    wrapper.write_text(f"""#!/bin/sh
-        real={shlex.quote(str(real))}
-        cd {shlex.quote(str(Path.cwd()))}
-        [ "$1" = --input-file ] && echo >>imports && [ "$(wc -l <imports)" -le {times} ] || exec "$real" "$@"
-        {before}; "$real" "$@"; {after}
-    """)
-    wrapper.chmod(0o755)
-    return copy
 
 
 def start(env=None, scheduler="local_cwd", **options):
@@ -109,9 +84,18 @@ def test_a_cancel_waits_for_an_import_that_outlasts_the_program(cluster, nsys, s
 
 @pytest.mark.parametrize("importer", ["slow", "outlived"])
 def test_a_program_that_ends_while_an_early_window_is_imported_keeps_it(nsys, importer):
-    """nsys ends with the program, and waits for no import but the last window's."""
+    """nsys ends with the program, and does not wait for an import in its `async` mode."""
     half = 'truncate --size=1000 "$4"; sleep 20' if importer == "outlived" else ":"
     copy = with_importer(nsys, before="sleep 2" if importer == "slow" else ":", after=half)
     job = start(steps="5:8,50:51", nsys=copy)
     assert [window.status for window in succeeded(job).ranks[0].windows] == ["complete", "missing"]
     assert captured(job.run_dir) == {0: [5, 6, 7]}
+
+
+def test_the_benchmarks_hand_written_line_outlasts_a_failed_start_and_a_slow_import(nsys):
+    """It has no keeper, so in the `async` mode it would end with no report, and the benchmark with it."""
+    run_job = runpy.run_path(str(ROOT / "benchmarks" / "overhead.py"))["run_job"]
+    faulty = failing_at_first(with_importer(nsys, before="sleep 5", times=3), "*by_hand*")
+    run_job("by hand", "launch-bound", 10, str(faulty), Path.cwd())
+    assert Path("failed").exists()
+    assert steps_in(Path("report.nsys-rep")) == list(range(10, 20))

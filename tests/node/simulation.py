@@ -24,6 +24,10 @@ from torchx_prof.node.capture.save_queue import SaveOrder, SaveQueue
 from torchx_prof.node.capture.state import CaptureState
 from torchx_prof.node.supervisor import Supervisor
 from torchx_prof.node.task import Task
+from torchx_prof.node.watch.exchange import NodeExchange
+from torchx_prof.node.watch.relay import Relay
+from torchx_prof.node.watch.watch import Watch
+from torchx_prof.plan.nsys_flags import RANGE_END, nsys_flags
 from torchx_prof.rundir import claim
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
@@ -142,6 +146,8 @@ class FakeSaver:
             result = WindowStatus(order.window, "missing", order.no_trace, files=files)
         elif order.cut:
             result.status, result.reason = "partial", f"cut short: {order.cut}"
+        elif order.missed:
+            result.status, result.reason = "partial", order.missed
         os.write(self._writer, json_lines.encode(window=dataclasses.asdict(result)))
         self.end(0)
 
@@ -184,7 +190,7 @@ class FakeSignals:
 
 
 class SimulatedRank:
-    def __init__(self, folder, processes=1, **options):
+    def __init__(self, folder, processes=1, speaks=False, **options):
         self.clock, self.program, self.children = FakeClock(), FakeProgram(), FakeChildren()
         self.nsys, self._signals = FakeNsys(self.program), FakeSignals(self.clock)
         self.profile = Profile.from_json({"steps": "3:8", "save_timeout": 60, **options})
@@ -194,9 +200,11 @@ class SimulatedRank:
         task = Task(
             *("id", HeldAttempt(run.path, run_key(run), 0), 0, 1, self.profile, ["train"], {}, None),
             *("nsys", {}, False, 0, None, processes > 1),
+            speaks_for_job=speaks,
         )
+        self.relay = None
         self.supervisor = Supervisor(
-            task, self.children, self.program, self._signals, self.clock, self._capture
+            task, self.children, self.program, self._signals, self.clock, self._capture, self._watch
         )
         self.supervisor.start()
         self.ended = False
@@ -209,12 +217,18 @@ class SimulatedRank:
         state = CaptureState(self.profile.steps, self.link, clock)
         backend = TorchNodeBackend(state, steps_are_marked=True)
         if name == "nsys":
+            range_end = nsys_flags(self.profile, metrics=False).get(RANGE_END)
             backend = NsysNodeBackend(
-                state, self.profile, self.nsys, program, children.stalls, traces_cuda=True
+                state, self.profile, self.nsys, program, children.stalls, True, range_end
             )
         saves = SaveQueue(children, record, self.profile.save_timeout, clock)
         self.capture = Capture(task, record, self.scratch, state, backend, saves, None)
         return self.capture
+
+    def _watch(self, task, capture, record, clock, profiled):
+        """With no thread: `poll` does the relay's work."""
+        self.relay = Relay(NodeExchange(capture.node_scratch, task.attempt, 0, "host", clock))
+        return Watch(task, capture, record, self.relay, clock, profiled)
 
     def _start_agent(self, pid):
         def closed(window, steps):
@@ -236,6 +250,8 @@ class SimulatedRank:
             for saver in self.busy_savers:
                 saver.finish()
         self.ended = self.ended or not self.supervisor.poll()
+        if self.relay and not self.ended:
+            self.relay.work()
 
     @property
     def busy_savers(self):

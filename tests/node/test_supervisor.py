@@ -255,10 +255,10 @@ def test_a_window_that_is_added_at_run_time_is_saved_under_its_own_id(new_rank):
 
 @pytest.mark.parametrize(
     ("backend", "steps", "why"),
-    [("torch", range(7, 9), "steps 7:9 overlap window 0"), ("nsys", range(20, 22), "planned at launch")],
+    [("torch", range(7, 9), "steps 7:9 overlap window 0"), ("nsys", range(20, 22), "planned windows alone")],
 )
 def test_a_window_that_cannot_be_added_is_refused(new_rank, backend, steps, why):
-    rank = new_rank(backend=backend)
+    rank = new_rank(backend=backend, watch=False)
     with pytest.raises(RunFailed, match=why):
         rank.capture.add_window(steps)
     assert len(rank.capture.schedule) == 1

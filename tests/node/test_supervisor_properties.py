@@ -27,10 +27,11 @@ class RankMachine(RuleBasedStateMachine):
         prompt=st.booleans(),
         trained=st.sampled_from([3, 1, 4, 0]),
         lead=st.sampled_from([0, 5]),
+        watch=st.booleans(),
     )
-    def start(self, backend, steps, processes, prompt, trained, lead):
+    def start(self, backend, steps, processes, prompt, trained, lead, watch):
         self.folder = tempfile.TemporaryDirectory()
-        options = {"backend": backend, "steps": steps, "save_timeout": SAVE_TIMEOUT_S}
+        options = {"backend": backend, "steps": steps, "save_timeout": SAVE_TIMEOUT_S, "watch": watch}
         self.rank = SimulatedRank(Path(self.folder.name), processes, **options)
         self.rank.prompt = prompt
         self.signals, self.own_code, self.got_term = [], None, False
@@ -149,7 +150,10 @@ class RankMachine(RuleBasedStateMachine):
         )
         assert status.state == "ended" and status.settled
         assert set(rank.states) <= {WindowState.SAVED, WindowState.LOST}
-        assert [result.index for result in status.windows] == list(range(len(rank.states)))
+        unreached = [int(n.split()[5]) for n in status.notes if n.startswith("the job ended before window")]
+        assert sorted(unreached + [result.index for result in status.windows]) == list(
+            range(len(rank.states))
+        )
         assert (
             (status.status == "complete") == (not status.reason) == all(not w.reason for w in status.windows)
         )

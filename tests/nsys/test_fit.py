@@ -4,14 +4,15 @@ from torchx_prof import Profile, RunFailed
 from torchx_prof.nsys import fit as nsys_fit
 from torchx_prof.plan.nsys_flags import nsys_flags
 
-FLAGS = nsys_flags(Profile(), metrics=True)
+PROFILE = Profile()
+FLAGS = nsys_flags(PROFILE, metrics=True)
 
 
 def test_every_fitted_flag_is_one_that_the_real_nsys_has(nsys, old_nsys, tmp_path):
     new, old = (nsys_fit.known_flags(program, tmp_path) for program in (nsys, old_nsys))
-    assert nsys_fit.fit(FLAGS, new) == FLAGS
-    assert set(nsys_fit.fit(FLAGS, old)) <= old
-    assert set(nsys_fit.fit(FLAGS, old)) ^ set(FLAGS) == {
+    assert nsys_fit.fit(FLAGS, new, PROFILE) == FLAGS
+    assert set(nsys_fit.fit(FLAGS, old, PROFILE)) <= old
+    assert set(nsys_fit.fit(FLAGS, old, PROFILE)) ^ set(FLAGS) == {
         "gpu-metrics-device",
         "gpu-metrics-devices",
         "cuda-event-trace",
@@ -20,8 +21,11 @@ def test_every_fitted_flag_is_one_that_the_real_nsys_has(nsys, old_nsys, tmp_pat
 
 def test_the_environment_stays_out_where_nsys_has_a_flag_for_it():
     env = {"HF_TOKEN": "x", "WANDB_API_KEY": "x", "TOKENIZERS_PARALLELISM": "x", "EMPTY_SECRET": ""}
-    assert nsys_fit.exposed_credentials(nsys_fit.fit(FLAGS, FLAGS), env) == ["HF_TOKEN", "WANDB_API_KEY"]
-    fitted = nsys_fit.fit(FLAGS, [*FLAGS, "discard-environment"])
+    assert nsys_fit.exposed_credentials(nsys_fit.fit(FLAGS, FLAGS, PROFILE), env) == [
+        "HF_TOKEN",
+        "WANDB_API_KEY",
+    ]
+    fitted = nsys_fit.fit(FLAGS, [*FLAGS, "discard-environment"], PROFILE)
     assert (fitted["discard-environment"], nsys_fit.exposed_credentials(fitted, env)) == ("true", [])
 
 

@@ -39,6 +39,25 @@ def test_the_defaults():
     assert (profile.trace, profile.nsys_args, profile.out, profile.gzip) == (["cuda", "nvtx"], [], None, True)
 
 
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"slow_trigger": 0.3}, "slow_trigger=0.3: give a factor above 1"),
+        ({"slow_trigger": "nan"}, "slow_trigger='nan': give a factor above 1"),
+        ({"slow_trigger": 1.3, "watch": False}, "slow_trigger=1.3 needs the step log"),
+        ({"slow_trigger": 2, "steps": "all"}, "cannot add a window to steps='all'"),
+        ({"max_captures": -1}, "max_captures=-1: give a whole number"),
+        ({"steps": "none", "watch": "off"}, "would record nothing"),
+        ({"steps": "none", "after": "exit"}, "needs a last step"),
+        ({"first_step": "last"}, "first_step='last': give the step at which the job resumes"),
+        ({"first_step": 5000}, "steps='10:15' are over before first_step=5000. Give steps like 5010:5015"),
+    ],
+)
+def test_watch_options_that_cannot_work_are_refused(options, words):
+    with pytest.raises(BadInput, match=words):
+        Profile(**options)
+
+
 def test_the_class_and_the_table_name_the_same_options():
     assert [field.name for field in dataclasses.fields(Profile) if field.init] == list(OPTIONS)
 

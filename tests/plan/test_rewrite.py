@@ -11,7 +11,8 @@ from torchx_prof import BadInput, Profile, profile_app
 
 LIGHT_FLAGS = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--cuda-graph-trace=node"]
 LIGHT_FLAGS += ["--cuda-event-trace=false", "--capture-range=nvtx", "--nvtx-capture=window@torchx_prof"]
-LIGHT_FLAGS += ["--capture-range-end=stop", "--kill=none", "--wait=primary", "--output=rank%q{RANK}"]
+LIGHT_FLAGS += ["--capture-range-end=repeat::async", "--kill=none", "--wait=primary"]
+LIGHT_FLAGS += ["--output=rank%q{RANK}"]
 
 
 def ddp(*args, j="2x4", gpu=4):
@@ -88,7 +89,9 @@ def test_the_window_flags():
     assert not any("cuda" in flag for flag in flags(trace=[])[1])
     assert not any("capture" in flag for flag in flags(steps="all")[1])
     assert "--capture-range=cudaProfilerApi" in flags(steps="api")[1]
-    assert "--capture-range-end=repeat:2:async" in flags(steps="1:2,5:6")[1]
+    assert "--capture-range-end=repeat:2:async" in flags(steps="1:2,5:6", watch=False)[1]
+    assert "--capture-range-end=stop" in flags(watch=False)[1]
+    assert "--capture-range-end=repeat::async" in flags(steps="none")[1]
 
 
 def test_every_role_is_handled():

@@ -3,7 +3,7 @@
 SEEN: a folder for its arguments and environment. STEPS, STEP_S: how many steps, and how long each.
 FAIL: `rank:step:exit code`. HOLD: `step:file`, to wait at that step until the file exists.
 RUN: `step:code`, to run Python code in that step. TRAINED: a file to create after the last step.
-EXIT: its exit code.
+EXIT: its exit code. STOP: a file that ends it once it exists.
 """
 
 import json
@@ -25,6 +25,8 @@ for step in range(int(os.environ.get("STEPS", 8))):
 
     if os.environ.get("FAIL", "").startswith(f"{rank}:{step}:"):
         sys.exit(int(os.environ["FAIL"].rpartition(":")[2]))
+    if os.path.exists(os.environ.get("STOP", "")):
+        break
     if hold_step == str(step):
         pathlib.Path(f"{hold_file}.{rank}.{os.environ.get('SLURM_RESTART_COUNT', 0)}").touch()
         while not os.path.exists(hold_file):

@@ -12,8 +12,8 @@ from torchx_prof import protocol
 from torchx_prof.host.clock import SYSTEM_CLOCK, Clock
 from torchx_prof.terminal import say
 
-# Later events repeat what these say, so they need not wait for room in the FIFO.
-_EXPENDABLE = (protocol.Progress, protocol.Step)
+# These would pile up while the FIFO is full. Later events repeat the first two, and the log may have gaps.
+_EXPENDABLE = (protocol.Progress, protocol.Step, protocol.Logged)
 _DRAIN_LIMIT_S = 2.0
 
 

@@ -14,7 +14,9 @@ class AgentConfig(NamedTuple):
     rank: int = 0
     world_size: int = 1
     backend: str = "nsys"  # `nsys`, `torch`, or `none` for a rank that only counts steps
-    steps: str = "10:15"  # sorted windows that do not overlap, `all` or `api`
+    steps: str = "10:15"  # sorted windows that do not overlap, `all`, `api` or `none`
+    first_step: int | str = 0  # or `auto`
+    watch: bool = True
     after: str = "continue"
     # The command is known to start the training processes, so even one that has trained may start more.
     launcher: bool = False

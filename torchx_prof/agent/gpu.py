@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
+from typing import Any
 
 _DRAIN_LIMIT_S = 2.0
 # As an index, it leaves the current device as it is.
@@ -37,26 +38,41 @@ def drain(patient: bool) -> None:
             return
         cuda = sys.modules["torch.cuda"]
         deadline = time.monotonic() + _DRAIN_LIMIT_S
-        for index in _used_devices():
+        for index in used_devices():
             with cuda.device(index):
                 if patient:
                     cuda.synchronize()
                 else:
-                    while not cuda.current_stream().query() and time.monotonic() < deadline:
-                        time.sleep(0.005)
+                    _finishes(cuda.current_stream(), deadline)
+
+
+def can_be_read(tensor: Any, limit_s: float) -> bool:
+    """Reading a tensor on a GPU waits for the kernels queued there. This waits first, with a limit."""
+    try:
+        return _finishes(sys.modules["torch.cuda"].current_stream(tensor.device), time.monotonic() + limit_s)
+    except RuntimeError:
+        return False
+
+
+def _finishes(stream: Any, deadline: float) -> bool:
+    while not stream.query():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.005)
+    return True
 
 
 def on_a_used_device() -> contextlib.AbstractContextManager[object]:
     """For torch's own code, which synchronises whichever device is the current one."""
     with contextlib.suppress(RuntimeError):
-        if in_use() and (used := _used_devices()):
+        if in_use() and (used := used_devices()):
             cuda = sys.modules["torch.cuda"]
             if _CURRENT not in used and cuda.current_device() not in used:
                 return cuda.device(used[0])
     return contextlib.nullcontext()
 
 
-def _used_devices() -> list[int]:
+def used_devices() -> list[int]:
     """Without `set_device`, GPU 0 is current on every rank, and a wait there would cost it a context."""
     native = sys.modules["torch"]._C
     if not hasattr(native, "_cuda_hasPrimaryContext"):

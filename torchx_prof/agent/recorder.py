@@ -42,7 +42,8 @@ class Recorder:
         self._marks: WindowMarks | None = None
         self.schedule = Schedule(Window, None)
         self._windows_added = 0
-        self._first = self._step = 0
+        self._first = self._step = self._start = 0
+        self._missed: dict[int, str] = {}  # why these windows open after their first step
         self._program_opens = config.steps == "api"
         with self.protected():
             self._backend = self._loaded = load()
@@ -56,6 +57,11 @@ class Recorder:
     @property
     def recording(self) -> bool:
         return self._open is not None
+
+    @property
+    def profiling(self) -> bool:
+        """Whether the profiler is starting, recording or stopping."""
+        return self.schedule.first(WindowState.OPENING, WindowState.OPEN, WindowState.CLOSING) is not None
 
     @property
     def busy(self) -> bool:
@@ -74,6 +80,13 @@ class Recorder:
     def _closing(self) -> bool:
         return self.schedule.first(WindowState.CLOSING) is not None
 
+    def start_at(self, step: int) -> None:
+        """The number of the process's first step."""
+        self._first = self._step = self._start = step
+        for window in self.schedule.in_state(WindowState.PLANNED):
+            if window.steps.start < step and window.steps.stop != NEVER:
+                self._miss(window, step, f"the job's first step was {step}")
+
     def take_added_windows(self, step: int) -> bool:
         """Whether the supervisor has added any since the last call. Step `step` is about to begin."""
         if self._backend is None or not (orders := self._channel.added_windows()[self._windows_added :]):
@@ -84,8 +97,11 @@ class Recorder:
                 window = self.schedule.add(range(order.start, order.stop), order.window)
                 # nsys's start is under way for a window that is opening, so no other can come before it.
                 opening = self.schedule.first(WindowState.OPENING)
-                if order.start < step or (opening and order.start < opening.steps.start):
-                    self._lose(window, f"the agent heard of the window only at step {step}")
+                reason = f"the rank heard of the window only at step {step}"
+                if opening and order.start < opening.steps.start:
+                    self._lose(window, reason)
+                elif order.start < step:
+                    self._miss(window, step, reason)
         return True
 
     def next_due(self, step: int) -> int:
@@ -198,7 +214,7 @@ class Recorder:
             elif step < window.steps.start:
                 window.move_to(WindowState.OPENING)
                 self._channel.send(protocol.Opening(window.id))
-                backend.warm_up(window)
+                backend.warm_up(window, in_first_step=step == self._start)
                 break
             else:
                 self._open_window(backend, window, step)
@@ -241,9 +257,13 @@ class Recorder:
             endings.when_this_thread_ends(lambda: self._thread_ends(window))
         launched = launched_as(self._config)
         self._channel.send(protocol.Opened(window.id, launched.rank if launched else None))
-        if step > window.steps.start and not self._program_opens:
-            reason = "step 0 was over before the agent could tell that it had begun"
-            self._channel.note(f"{reason}, so it is not recorded; use a window that starts at 1 or later")
+        if missed := self._missed.pop(window.id, None):
+            self._channel.send(protocol.Missed(window.id, missed))
+        if step > max(window.steps.start, self._start) and not self._program_opens:
+            reason = f"step {self._start} was over before the agent could tell that it had begun"
+            if not missed:
+                fix = f"use a window that starts at {self._start + 1} or later"
+                self._channel.note(f"{reason}, so it is not recorded; {fix}")
             if step >= window.steps.stop:
                 self._close(reason)
 
@@ -276,6 +296,13 @@ class Recorder:
         finally:
             steps = [self._first, self._step]
             self._channel.send(protocol.Closed(window.id, steps, cut, gpu.in_use(), by_exit))
+
+    def _miss(self, window: Window, step: int, reason: str) -> None:
+        """The window's steps before `step` are over. What is left of it is recorded."""
+        if window.steps.stop <= step:
+            self._lose(window, f"the window {window} was over: {reason}")
+        else:
+            self._missed[window.id] = reason
 
     def _lose(self, window: Window, reason: str) -> None:
         window.move_to(WindowState.LOST)

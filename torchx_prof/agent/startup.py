@@ -69,8 +69,12 @@ class Process:
             UpdateWatcher(self).install(torch)
             self._watch_other_profilers(torch)
             planned = parse_windows(config.steps)
-            needs_step_0 = (not planned or planned[0].start == 0) and not config.launcher
-            if needs_step_0 and _program_has_only_its_own_steps() and (agent := self.take()):
+            needs_first_step = (
+                not config.launcher
+                and config.first_step != "auto"
+                and (config.steps in ("all", "api") or any(config.first_step in steps for steps in planned))
+            )
+            if needs_first_step and _program_has_only_its_own_steps() and (agent := self.take()):
                 # Its data loaders import the same code, and must not take on the agent too.
                 self._disarm_children()
                 agent.begin()
@@ -151,7 +155,7 @@ class Process:
     def _forked(self) -> None:
         agent, self.agent = self.agent, None
         if agent is not None:
-            agent.recorder.disown()
+            agent.disown()
             self._may_take = self.config.launcher or not self._trains
 
     def _ends(self, exception: str | None, code: int | None) -> None:

@@ -17,6 +17,21 @@ def duration(ns: float) -> str:
     return f"{ns:.0f} ns" if ns else "0"
 
 
+def long_duration(seconds: float) -> str:
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return plural(round(seconds / length), unit)
+    return plural(round(seconds), "second")
+
+
+def size(count: float) -> str:
+    """Of so many bytes."""
+    for unit, length in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= length:
+            return f"{count / length:.{0 if count >= 99.95 * length else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
 def percent(part: float, whole: float) -> str:
     return f"{100 * part / whole:.0f}%" if whole else "0%"
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "diff": "compare two runs",
     "timeline": "put all ranks on one clock, for Perfetto",
     "status": "show each rank's state, while the job runs and after",
+    "capture": "record the next steps of a running job, and report on them",
     "doctor": "check what works on this machine",
     "config": "show each resolved option and its source",
     "exec": "profile one rank of a hand-written srun or torchrun line",

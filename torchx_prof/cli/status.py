@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import sys
+import time
 from collections.abc import Iterator
 
 from torchx_prof.launch.job import Job, JobStatus
@@ -14,6 +16,7 @@ from torchx_prof.terminal import printable
 
 # Past this many ranks, those that fared alike share a line.
 _ONE_BY_ONE = 16
+_FOLLOW_S = 3.0
 _HEADINGS = ("rank", "host", "state", "exit", "steps seen", "captured", "profile")
 
 
@@ -22,21 +25,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--attempt", type=int, metavar="N", help="an attempt before the latest")
     parser.add_argument("--all", action="store_true", help="a line for every rank, however many")
     parser.add_argument("--json", action="store_true", help="print the job's state and every status file")
+    parser.add_argument("--follow", action="store_true", help="keep it up to date until the job ends")
 
 
 def run(args: argparse.Namespace) -> int:
     job = Job(args.run_dir)
-    status = job.status(args.attempt)
-    if args.json:
-        print(json.dumps({"format": 1, "id": job.id, **dataclasses.asdict(status)}, indent=1))
-    else:
-        print(printable("\n".join(_lines(job, status, args.all))))
+    status = _follow(job, args) if args.follow else job.status(args.attempt)
+    print(_text(job, status, args))
     whole = all(rank.status in ("complete", "not_profiled") for rank in status.ranks)
     return 1 if status.ended and not (whole and status.state == "SUCCEEDED") else 0
 
 
+def _text(job: Job, status: JobStatus, args: argparse.Namespace) -> str:
+    if args.json:
+        document = {"format": 1, "id": job.id, **dataclasses.asdict(status)}
+        return json.dumps(document, indent=None if args.follow else 1)
+    return printable("\n".join(_lines(job, status, args.all)))
+
+
+def _follow(job: Job, args: argparse.Namespace) -> JobStatus:
+    """Returns the status at the end. Until then a terminal is redrawn, and a pipe gets a line each time."""
+    from rich.live import Live
+    from rich.text import Text
+
+    if args.json or not sys.stdout.isatty():
+        for status in _until_ended(job, args.attempt):
+            if not status.ended:
+                brief = printable(", ".join(map(str, filter(None, [status, status.progress]))))
+                print(_text(job, status, args) if args.json else brief, flush=True)
+        return status
+    with Live(auto_refresh=False, transient=True) as screen:
+        for status in _until_ended(job, args.attempt):
+            screen.update(Text(_text(job, status, args)), refresh=True)
+    return status
+
+
+def _until_ended(job: Job, attempt: int | None) -> Iterator[JobStatus]:
+    while True:
+        started = time.monotonic()
+        status = job.status(attempt)
+        # A large job has many files to read, and is asked less often.
+        pause_s = max(_FOLLOW_S, 10 * (time.monotonic() - started))
+        yield status
+        if status.ended:
+            return
+        time.sleep(pause_s)
+
+
 def _lines(job: Job, status: JobStatus, every_rank: bool) -> Iterator[str]:
     yield f"job {job.id}{f', attempt {status.attempt}' if status.attempt else ''}: {status}"
+    if status.progress:
+        yield str(status.progress)
     alike: dict[object, list[RankStatus]] = {}
     for rank in status.ranks:
         separate = every_rank or len(status.ranks) <= _ONE_BY_ONE

@@ -14,12 +14,15 @@ from torchx_prof import slurm
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host import processes
 from torchx_prof.host.network import host_name
-from torchx_prof.rundir import outcome
+from torchx_prof.launch.capture import CaptureClient, CaptureRequest, Tell
+from torchx_prof.launch.progress import Progress, progress_of, with_latest_counts
+from torchx_prof.rundir import outcome, pulse
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.held import run_key
 from torchx_prof.rundir.job_record import JobRecord, read_job
 from torchx_prof.rundir.manifest import created_at
 from torchx_prof.rundir.status import RankStatus
+from torchx_prof.rundir.window_request import DEFAULT_STEPS
 
 if TYPE_CHECKING:
     from torchx_prof.report.api import Report
@@ -39,6 +42,8 @@ class JobStatus:
     cause: str | None
     attempt: int
     ranks: list[RankStatus]
+    # Of a watched job that runs and has ended a step.
+    progress: Progress | None = None
 
     @property
     def ended(self) -> bool:
@@ -97,11 +102,13 @@ class Job:
         # The scheduler first: once it says that the job is over, the files are final.
         scheduled = "REQUEUED" if earlier else self._scheduler_state()
         current = self._run.attempt(attempt)
-        ranks, failure = current.statuses(), outcome.first_failure(current)
+        nodes = pulse.read_pulses(current.watch) if current.number in known else []
+        ranks, failure = with_latest_counts(current.statuses(), nodes), outcome.first_failure(current)
         code = outcome.final_exit_code(current)
         if not earlier and (state := _active_state(scheduled, code)):
             ranks = [replace(rank, status="pending") if rank.state == "waiting" else rank for rank in ranks]
-            return JobStatus(state, None, failure.cause if failure else None, current.number, ranks)
+            progress = None if state == "PENDING" else progress_of(nodes, time.time_ns())
+            return JobStatus(state, None, failure.cause if failure else None, current.number, ranks, progress)
         if code is None:
             code = failure.exit_code if failure else 0 if scheduled == "COMPLETED" else None
         cause = failure.cause if failure else None
@@ -119,6 +126,11 @@ class Job:
         damage = (f"{path} is damaged" for path in outcome.damaged_files(current))
         cause = "; ".join(filter(None, [cause, *damage])) or None
         return JobStatus(state, code, cause, current.number, ranks)
+
+    def active_state(self) -> str | None:
+        """PENDING, RUNNING or UNKNOWN, and None once the job has ended. It reads no rank's file."""
+        self._check_folder()
+        return _active_state(self._scheduler_state(), outcome.final_exit_code(self._run.attempt()))
 
     def _scheduler_state(self) -> str | None:
         """One of Slurm's states; None where nothing of the job runs any more."""
@@ -158,11 +170,9 @@ class Job:
         started, on_slurm = time.monotonic(), self._record.scheduler == "slurm"
         try:
             while True:
-                self._check_folder()
                 waited = time.monotonic() - started
                 # `status()` reads a file per rank, so it is asked only once the job looks ended.
-                active = _active_state(self._scheduler_state(), outcome.final_exit_code(self._run.attempt()))
-                if not active and (status := self.status()).ended:
+                if not self.active_state() and (status := self.status()).ended:
                     return status
                 if timeout is not None and waited >= timeout:
                     raise TimeoutError(f"job {self.id} has not ended after {timeout:g} s; it goes on")
@@ -209,6 +219,24 @@ class Job:
 
         self._check_folder()
         return load_report(self.run_dir)
+
+    def capture(self, count: int = DEFAULT_STEPS, progress: Tell | None = None) -> Report:
+        """Record the same `count` steps on every profiled rank, wait, and return that window's report.
+
+        `progress` is called with a line that says how far it is. Raises RunFailed where the job cannot.
+        """
+        from torchx_prof.report.api import load_report
+
+        client = CaptureClient(self, progress)
+        request = client.request(count)
+        if request.held_until_end:
+            raise RunFailed(f"window {request.window} will be recorded, but {request.notes[-1]}.")
+        client.wait(request)
+        return load_report(self.run_dir, attempt=request.attempt, window=request.window)
+
+    def request_capture(self, count: int = DEFAULT_STEPS) -> CaptureRequest:
+        """Like `capture`, but it returns the window's number and steps once the job has been asked."""
+        return CaptureClient(self).request(count)
 
     def results(self) -> list[Any]:
         """Wait for a callable, and list each rank's return value. Raises RunFailed if one raised."""

@@ -6,6 +6,7 @@ import contextlib
 import signal
 from typing import NamedTuple
 
+from torchx_prof.host import processes
 from torchx_prof.host.clock import Clock
 from torchx_prof.node import signals
 from torchx_prof.node.capture.capture import Capture
@@ -27,6 +28,8 @@ _SURVIVAL_S = 10.0
 _DEATH_S = 2.0
 # A job that is still running by then has been given more time.
 _WARNING_LAPSES_S = 300.0
+# In case a failed peer was killed before it could tell us.
+_PEER_CHECK_S = 60.0
 
 
 class _Received(NamedTuple):
@@ -49,10 +52,14 @@ class ShutdownPolicy:
         self._warned_at: float | None = None
         self._kill_at: float | None = None
         self._survivable: _Received | None = None
+        self._check_peers_at = 0.0
 
     def on_signal(self, number: int, capture: Capture | None) -> None:
         if number == signals.TIME_WARNING:
             self._warned_at = self._clock.monotonic()
+            return
+        if number == signals.PEER_FAILED:
+            self._check_peers_at = 0.0
             return
         fatal = number == signal.SIGTERM or (capture and capture.agents.guards(number))
         if fatal and self.cause is None:
@@ -70,8 +77,14 @@ class ShutdownPolicy:
     def tick(self, capture: Capture | None) -> None:
         if self._program.returncode is not None:
             return
-        if self.cause is None and self._task.stops_with_peers and (failure := self.peer_failure()):
-            self._terminate(failure.cause, capture)
+        if (
+            self.cause is None
+            and self._task.stops_with_peers
+            and self._clock.monotonic() >= self._check_peers_at
+        ):
+            self._check_peers_at = self._clock.monotonic() + _PEER_CHECK_S
+            if failure := self.peer_failure():
+                self._terminate(failure.cause, capture)
         if self.cause is None and capture and capture.agents.fault and self._task.profile.strict:
             self._terminate(f"{capture.agents.fault} (strict is on)", capture, code=1)
         if self._warned_at is not None:
@@ -90,6 +103,12 @@ class ShutdownPolicy:
             failure = outcome.first_failure(self._task.attempt.find())
             return failure if failure and failure.rank != self._task.rank else None
         return None
+
+    def tell_peers(self) -> None:
+        """That a failure is on record, so that they need not poll the run folder for one."""
+        if self._task.stops_with_peers:
+            known = (status.process for status in self._task.attempt.find().statuses())
+            processes.send(filter(None, map(processes.running_pid, filter(None, known))), signals.PEER_FAILED)
 
     def program_ended(self, returncode: int) -> str:
         """Settles whether a recent HUP or INT was the cause. If that is unsure, returns words that say so."""

@@ -11,6 +11,9 @@ import time
 from torchx_prof.host.processes import PASSED_ON
 
 TIME_WARNING = signal.SIGURG
+# Where no Slurm ends a failed rank's peers, it tells them with this. Like URG, it is ignored by default.
+PEER_FAILED = signal.SIGWINCH
+OURS = (TIME_WARNING, PEER_FAILED)
 ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 TIME_LIMIT = "the job reached its time limit"
 
@@ -19,7 +22,7 @@ class Signals:
     def __init__(self) -> None:
         self._fd, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        for number in (*PASSED_ON, TIME_WARNING, signal.SIGCHLD):
+        for number in (*PASSED_ON, *OURS, signal.SIGCHLD):
             # Under nohup it stays ignored, so that the program never gets it.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: None)

@@ -21,6 +21,7 @@ from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord, new_status
 from torchx_prof.node.shutdown import ShutdownPolicy
 from torchx_prof.node.task import Task
+from torchx_prof.node.watch.watch import Watch, start_watch
 from torchx_prof.rundir import outcome
 from torchx_prof.terminal import say
 
@@ -65,6 +66,7 @@ class Supervisor:
         inbox: signals.Signals,
         clock: Clock,
         capture_starter: Callable[..., Capture] = start_capture,
+        watch_starter: Callable[..., Watch] = start_watch,
     ) -> None:
         self._task, self._children, self._program = task, children, program
         self._signals, self._clock, self._start_capture = inbox, clock, capture_starter
@@ -72,6 +74,8 @@ class Supervisor:
         self._shutdown = ShutdownPolicy(task, program, self._record, clock)
         self.exit_code: int | None = None  # the rank's, once the program has ended
         self._capture: Capture | None = None
+        self._start_watch = watch_starter
+        self._watch: Watch | None = None
         self._lost: str | None = None  # why a rank that should be profiled is not
         self._pointer_to_log: str | None = None
         self._failed_by_itself = False  # and not because it was being ended
@@ -97,6 +101,11 @@ class Supervisor:
         except Exception:
             if not self._program.started:
                 raise
+        task = self._task
+        if self._capture is not None and task.profile.watches:
+            with self._isolate_watch_errors():
+                profiled = task.left_out is None and not self._lost
+                self._watch = self._start_watch(task, self._capture, self._record, self._clock, profiled)
         with self._isolate_profiler_errors():
             self._update_status()
 
@@ -115,7 +124,7 @@ class Supervisor:
             with self._isolate_profiler_errors():
                 self._wait()
         else:
-            for stage in (self._record_result, self._clean_up, self._close):
+            for stage in (self._end_watch, self._record_result, self._clean_up, self._close):
                 with self._isolate_profiler_errors():
                     stage()
             return False
@@ -129,9 +138,10 @@ class Supervisor:
                 raise RunFailed(f"{self._lost} (strict is on)")
             if self._lost:
                 self._record.warn(f"training goes on unprofiled: {self._lost}")
-        must_count = task.profile.after == "exit" and task.trains and not self._program.started
-        if must_count and (why := self._try_capture("none")):
-            self._record.warn(f"after=exit cannot count this rank's steps: {why}")
+        counts = (task.profile.after == "exit" or task.profile.watches) and task.trains
+        if counts and not self._program.started and (why := self._try_capture("none")):
+            who = "after=exit" if task.profile.after == "exit" else "the step log"
+            self._record.warn(f"{who} cannot count this rank's steps: {why}")
         if not self._program.started:
             self._program.start_alone(task.command, task.env)
 
@@ -156,9 +166,33 @@ class Supervisor:
             if capture is not None:
                 with contextlib.suppress(Exception):
                     capture.abandon(self._lost)
+            self._end_watch()
             with contextlib.suppress(Exception):
                 self._record.warn(f"profiling is off, and training goes on: {_fault(error)}")
                 self._update_status()
+
+    @contextlib.contextmanager
+    def _isolate_watch_errors(self) -> Iterator[None]:
+        """The planned windows go on without the watch."""
+        try:
+            yield
+        except Exception as error:
+            watch, self._watch = self._watch, None
+            with contextlib.suppress(Exception):
+                self._record.warn(f"the step log is off, and training goes on: {_fault(error)}")
+                if watch is not None:
+                    watch.close()
+
+    def _poll_watch(self) -> bool:
+        with self._isolate_watch_errors():
+            return self._watch is not None and self._watch.poll()
+        return True
+
+    def _end_watch(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            with self._isolate_watch_errors():
+                watch.close()
 
     def _wait(self) -> None:
         program = self._program
@@ -173,12 +207,14 @@ class Supervisor:
             self._children.stalls.look(for_importers=bool(self._capture and self._capture.saving))
             if capture := self._capture:
                 stepped = capture.agents.steps_seen != self._record.status.steps_seen
-                if capture.poll() or (stepped and self._record.progress_is_due()):
+                # The node's pulse has every rank's count, at a cost that does not grow with the ranks.
+                progressed = stepped and self._watch is None and self._record.progress_is_due()
+                if capture.poll() | self._poll_watch() or progressed:
                     self._update_status()
         for number in self._signals.received():
             with self._isolate_profiler_errors():
                 self._shutdown.on_signal(number, self._capture)
-            if number != signals.TIME_WARNING:
+            if number not in signals.OURS:
                 self._shutdown.pass_on(number)
 
     def _record_ending(self, code: int) -> None:
@@ -213,6 +249,7 @@ class Supervisor:
     def _record_failure(self, failure: outcome.Failure) -> None:
         with self._record.writing():
             outcome.record_failure(self._task.attempt.find(), failure)
+            self._shutdown.tell_peers()
             return
         if self._task.batch_log is not None:
             with contextlib.suppress(OSError):
@@ -246,15 +283,21 @@ class Supervisor:
 
     def _update_status(self) -> None:
         status, capture, task = self._record.status, self._capture, self._task
-        status.steps_seen = capture.agents.steps_seen if capture else status.steps_seen
+        if capture is not None:
+            status.steps_seen, status.first_step = capture.agents.steps_seen, capture.agents.first_step
         if task.left_out is not None:
             status.status, status.reason, status.settled = "not_profiled", task.left_out, True
         elif capture is not None and not self._lost:
             status.windows = capture.statuses()
-            status.settled = len(status.windows) == len(capture.schedule) and not capture.saving
-            status.status, status.reason = verdict.judge_rank(
-                status, capture.statuses(status.ending), capture.window_is_open or capture.saving
-            )
+            status.settled = capture.settled
+            if task.profile.steps == "none" and all(w.status == "pending" for w in status.windows):
+                status.status, status.reason = verdict.judge_without_windows(
+                    status, capture.agents, capture.fault
+                )
+            else:
+                status.status, status.reason = verdict.judge_rank(
+                    status, capture.statuses(status.ending), capture.window_is_open or capture.saving
+                )
             if self._pointer_to_log and not status.steps_seen and status.reason:
                 status.reason += f"; {self._pointer_to_log}"
         elif not status.settled:

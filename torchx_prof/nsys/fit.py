@@ -11,10 +11,13 @@ from pathlib import Path
 from torchx_prof.errors import RunFailed
 from torchx_prof.notation import pci_slot
 from torchx_prof.nsys.program import ask
-from torchx_prof.plan.nsys_flags import METRICS, Flags
+from torchx_prof.options.profile import Profile
+from torchx_prof.plan.nsys_flags import METRICS, Flags, without_async
 
 PROBE_TIMEOUT_S = 60
 DISCARD_ENVIRONMENT = "discard-environment"
+# Stands among the known flags where `--capture-range-end` has that mode.
+ASYNC_MODE = "capture-range-end=async"
 _OLD_METRICS = "gpu-metrics-device"
 # Where nsys lacks one of these, it behaves as we ask or cannot do otherwise.
 _OPTIONAL = ("cuda-event-trace", "cuda-graph-trace", "cpuctxsw")
@@ -54,11 +57,15 @@ def known_flags(nsys: str, shared: Path) -> set[str]:
         flags = set(re.findall(r"^\s+(?:-\w, )?--([\w-]+)(?:=|\s*$)", usage, re.MULTILINE))
         if "capture-range" not in flags:
             raise RunFailed(f"{nsys} does not answer like Nsight Systems")
+        if "'async'" in usage:
+            flags.add(ASYNC_MODE)
         cache.write(f"{nsys}\t{' '.join(flags)}\n")
         return flags
 
 
-def fit(flags: Flags, known: Collection[str]) -> Flags:
+def fit(flags: Flags, known: Collection[str], profile: Profile) -> Flags:
+    if ASYNC_MODE not in known:
+        flags = without_async(flags, profile)
     fitted = {
         _metrics_flag(known) if name == METRICS else name: value
         for name, value in flags.items()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torchx_prof.errors import BadInput
 from torchx_prof.notation import parse_windows, spell_numbers
@@ -24,7 +24,11 @@ class Profile:
 
     backend: str
     steps: str
+    first_step: int | Literal["auto"]
     ranks: Numbers
+    watch: bool
+    slow_trigger: float
+    max_captures: int
     gpu_metrics: str
     metrics_nodes: Numbers
     trace: list[str]
@@ -83,7 +87,16 @@ class Profile:
     @property
     def window_count(self) -> int:
         """How many are planned at launch. `all` and `api` are one each."""
-        return len(parse_windows(self.steps)) or 1
+        return 0 if self.steps == "none" else len(parse_windows(self.steps)) or 1
+
+    @property
+    def watches(self) -> bool:
+        return self.watch and bool(self.ranks)
+
+    @property
+    def takes_requests(self) -> bool:
+        """Whether windows can be added while the job runs."""
+        return self.watches and self.steps not in ("all", "api")
 
     def check_fits(self, nodes: int, world_size: int) -> None:
         if world_size > MOST_RANKS:
@@ -102,9 +115,24 @@ class Profile:
     def _check(self) -> None:
         if self.backend == "torch" and self.steps == "api":
             raise BadInput("steps='api' needs backend=nsys. With backend=torch, give steps like 10:15.")
-        if self.after == "exit" and self.steps in ("all", "api"):
+        if self.after == "exit" and self.steps in ("all", "api", "none"):
             raise BadInput(
                 f"after='exit' needs a last step, which steps={self.steps!r} lacks. Give steps like 10:15."
+            )
+        if self.steps == "none" and not self.watch:
+            raise BadInput("steps='none' with watch=false would record nothing. Turn `watch` on.")
+        if self.slow_trigger and not self.watch:
+            raise BadInput(f"slow_trigger={self.slow_trigger:g} needs the step log. Turn `watch` on.")
+        if self.slow_trigger and self.steps in ("all", "api"):
+            raise BadInput(
+                f"slow_trigger={self.slow_trigger:g} cannot add a window to steps={self.steps!r}. "
+                "Give steps like 10:15, or none."
+            )
+        planned, first = parse_windows(self.steps), self.first_step
+        if planned and first != "auto" and planned[-1].stop <= first:
+            raise BadInput(
+                f"steps={self.steps!r} are over before first_step={first}. "
+                f"Give steps like {first + 10}:{first + 15}, or none."
             )
         if self.tensor_stats and not self.layers:
             raise BadInput(

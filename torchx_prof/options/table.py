@@ -28,8 +28,12 @@ class Option(NamedTuple):
 
 OPTIONS = {
     "backend": Option("nsys", values.one_of("nsys", "torch"), "the profiler: nsys or torch"),
-    "steps": Option("10:15", values.steps, "A:B for steps A to B-1, several with commas, all, or api"),
+    "steps": Option("10:15", values.steps, "A:B for steps A to B-1, several with commas, all, api or none"),
+    "first_step": Option(0, values.first_step, "the number of the first step, or auto for a resumed job"),
     "ranks": Option("all", values.numbers, "the global ranks to profile, like 0,8-15"),
+    "watch": Option(True, values.switch, "log every step of every rank, and allow captures at any time"),
+    "slow_trigger": Option(0, values.factor, "capture a window when steps stay this many times as long"),
+    "max_captures": Option(3, values.count, "the most windows that slow_trigger may open"),
     "gpu_metrics": Option("auto", values.one_of("auto", "on", "off"), "GPU metrics: auto, on or off"),
     "metrics_nodes": Option("all", values.numbers, "the nodes that collect GPU metrics, like 0,2-3"),
     "trace": Option("cuda,nvtx", values.some_of(*_TRACE_KINDS), "what nsys traces"),

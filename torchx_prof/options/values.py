@@ -53,6 +53,29 @@ def seconds(value: object) -> int:
     return int(str(value))
 
 
+def count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,3}", str(value).strip()):
+        raise ValueError("give a whole number from 0 to 999")
+    return int(str(value))
+
+
+def factor(value: object) -> float:
+    word = str(value).strip()
+    number = float(word) if re.fullmatch(r"[0-9]{1,3}(\.[0-9]*)?", word) else -1.0
+    if number and number <= 1:
+        raise ValueError("give a factor above 1 and under 1000, like 1.3 for steps 30% longer, or 0 for off")
+    return number
+
+
+def first_step(value: object) -> int | Literal["auto"]:
+    word = str(value).strip().lower()
+    if word == "auto":
+        return "auto"
+    if not re.fullmatch(r"[0-9]{1,15}", word):
+        raise ValueError("give the step at which the job resumes, like 5000, or auto")
+    return int(word)
+
+
 def text(value: object) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise ValueError("give text, without NUL characters")
@@ -125,9 +148,9 @@ def numbers(value: object) -> Numbers:
 
 
 def steps(value: object) -> str:
-    forms = "write A:B for steps A to B-1 (10:15, or 10:12,100:102), all or api"
+    forms = "write A:B for steps A to B-1 (10:15, or 10:12,100:102), all, api or none"
     items = _items(value)
-    if items in (["all"], ["api"]):
+    if items in (["all"], ["api"], ["none"]):
         return items[0]
     windows = []
     for item in items or [""]:

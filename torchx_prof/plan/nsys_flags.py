@@ -8,6 +8,9 @@ from torchx_prof.options.profile import Profile
 
 Flags = dict[str, str | None]
 METRICS = "gpu-metrics-devices"
+RANGE_END = "capture-range-end"
+# Any number of windows. Without `async`, nsys holds the reports back until the last window or the job's end.
+AT_ONCE, AT_THE_END = "repeat::async", "repeat"
 
 
 def nsys_flags(profile: Profile, metrics: bool) -> Flags:
@@ -21,15 +24,25 @@ def nsys_flags(profile: Profile, metrics: bool) -> Flags:
     if profile.steps == "api":
         flags |= {"capture-range": "cudaProfilerApi", "capture-range-end": "stop"}
     elif profile.steps != "all":
-        # Without `async`, nsys holds each report back until the next window.
-        end = "stop" if profile.window_count == 1 else f"repeat:{profile.window_count}:async"
         flags |= {"capture-range": "nvtx", "nvtx-capture": f"{CAPTURE_RANGE}@{CAPTURE_DOMAIN}"}
-        flags["capture-range-end"] = end
+        flags[RANGE_END] = AT_ONCE if profile.takes_requests else _planned_only(profile)
     flags |= {"kill": "none", "wait": "primary", "output": "rank%q{RANK}"}
     if metrics:
         # nsys's own 10 kHz makes 2.4 million rows a second on a node with 8 GPUs.
         return flags | {METRICS: "cuda-visible", "gpu-metrics-frequency": "1000"} | own
     return without_metrics(flags | own)
+
+
+def _planned_only(profile: Profile) -> str:
+    return "stop" if profile.window_count == 1 else f"repeat:{profile.window_count}:async"
+
+
+def without_async(flags: Flags, profile: Profile) -> Flags:
+    """For an nsys that lacks the mode. It can take more windows only by holding the planned ones back too."""
+    if flags.get(RANGE_END) != AT_ONCE:
+        return flags
+    wants_more = profile.steps == "none" or (profile.slow_trigger and profile.after != "exit")
+    return flags | {RANGE_END: AT_THE_END if wants_more else _planned_only(profile)}
 
 
 def without_metrics(flags: Flags) -> Flags:

@@ -56,6 +56,7 @@ def load_report(
     comm_kernels: str | None = None,
     jobs: int = 1,
     progress: Progress | None = None,
+    step_log: bool = True,
 ) -> Report:
     """Summarise one run folder, or any trace files and folders of them.
 
@@ -70,6 +71,7 @@ def load_report(
         comm_kernels: a regular expression for communication kernels besides the known ones.
         jobs: how many processes may read traces at once.
         progress: called with the number of files read so far, and the number of all.
+        step_log: whether to read a run folder's step log, which takes long for a large and long job.
     """
     given = _checked_paths(paths)
     if jobs < 1:
@@ -82,7 +84,8 @@ def load_report(
         from torchx_prof.report.load.run_folder import load_run
 
         attempt = _agreed("attempt", attempt, place.attempt, given[0])
-        return Report(load_run(place.run, attempt, reader, _agreed("window", window, place.window, given[0])))
+        window = _agreed("window", window, place.window, given[0])
+        return Report(load_run(place.run, attempt, reader, window, step_log))
     if runs := [path for path in given if RunDir(path).holds_run()]:
         raise BadInput(f"{runs[0]} is a run folder. Give it alone, or compare two with `torchx-prof diff`.")
     if attempt is not None:

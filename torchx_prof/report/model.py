@@ -14,6 +14,8 @@ from torchx_prof.analysis.blame.stragglers import Straggler
 from torchx_prof.analysis.findings.diagnose import find_findings, ranked
 from torchx_prof.analysis.findings.finding import Finding
 from torchx_prof.analysis.findings.odd_steps import differing_windows, slowdown
+from torchx_prof.analysis.history.analysis import HistoryAnalysis, HistoryEntry, SavedWindow
+from torchx_prof.analysis.history.model import History
 from torchx_prof.analysis.job.model import JobSummary, Rank, median_cost
 from torchx_prof.analysis.job.rank_step import StepKey
 from torchx_prof.analysis.job.tables import JobAverage, RankEntry, job_averages, mean_phases, rank_entries
@@ -42,6 +44,9 @@ class LoadedJob:
     tensor_files: list[Path] = field(default_factory=list)
     attempt: int | None = None
     running: bool = False
+    history: History | None = None
+    lacks_history: bool = False  # it was looked for
+    whole_run: bool = True  # and not one window that was chosen
 
 
 class WindowEntry(Struct):
@@ -77,6 +82,15 @@ class ReportModel:
         else:
             self.stragglers = self.analysis.stragglers
             self.findings = find_findings(self.analysis)
+        self.history: HistoryEntry | None = None
+        if loaded.history is not None:
+            saved = [
+                SavedWindow(i, _steps_of(job), job.windows[0].origin) for i, job in self._windows.items()
+            ]
+            logged = HistoryAnalysis(loaded.history, saved)
+            self.history = logged.entry
+            self.findings = logged.with_findings(self.findings, loaded.whole_run)
+            self.notes += logged.notes
 
     def _part(self, index: int) -> ReportModel:
         """The report on one window."""
@@ -105,8 +119,7 @@ class ReportModel:
     def windows(self) -> list[WindowEntry]:
         entries = []
         for index, job in self._windows.items():
-            steps = sorted({span.step for w in job.windows for span in w.steps if span.step is not None})
-            part = self._part(index)
+            steps, part = _steps_of(job), self._part(index)
             entries.append(
                 WindowEntry(
                     index, steps, job.windows[0].origin, part.step_ns, part.mean_step_ns, part.verdict
@@ -164,6 +177,9 @@ class ReportModel:
     def verdict(self) -> str:
         if self.findings:
             return self.findings[0].text
+        if not self.job.steady and self.history and self.history.median_step_ns and self.loaded.whole_run:
+            assert self.loaded.history is not None
+            return wording.of_step_log(self.history, self.loaded.history.judged, self.loaded.running)
         host_rows = [] if self.job.has_gpu else [*self.averages["operators"], *self.averages["ranges"]]
         return wording.without_findings(self.analysis, self.typical_step, host_rows, self.loaded.running)
 
@@ -175,6 +191,10 @@ class ReportModel:
     def problems(self) -> list[str]:
         """Ranks that are not complete, with those that share a reason on one line."""
         return wording.problems(self.job)
+
+
+def _steps_of(job: JobSummary) -> list[int]:
+    return sorted({span.step for window in job.windows for span in window.steps if span.step is not None})
 
 
 def _tensor_stats(files: list[Path]) -> tuple[list[dict[str, Any]], list[str]]:

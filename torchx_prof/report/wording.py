@@ -10,6 +10,7 @@ from typing import Any
 
 from torchx_prof.analysis.blame.analysis import JobAnalysis, per_rank
 from torchx_prof.analysis.blame.stragglers import MIN_STEPS
+from torchx_prof.analysis.history.analysis import HistoryEntry
 from torchx_prof.analysis.job.model import JobSummary
 from torchx_prof.analysis.job.tables import JobAverage
 from torchx_prof.analysis.names import HOST_COLLECTIVE
@@ -51,6 +52,16 @@ def without_findings(
         return f"{length}, with no GPU work recorded."
     cost = f"{duration(top.per_step_ns)} a step" if top.per_step_ns else f"{duration(top.total_ns)} in all"
     return f"{length}, with no GPU work recorded. The costliest part is `{shortened(top.name)}`, at {cost}."
+
+
+def of_step_log(history: HistoryEntry, judged: bool, running: bool) -> str:
+    """The verdict on a job that has no window, and in whose step log nothing was found."""
+    text = f"A step takes {duration(history.median_step_ns or 0)}"
+    if not judged:
+        return f"{text}. The step log's {plural(history.steps, 'step')} are too few to say more."
+    text += f", with no slowdown, spikes or memory growth in {plural(history.steps, 'step')}."
+    how = "`torchx-prof capture` records" if running else "Only"
+    return f"{text} {how} a window{', which' * running} shows where a step's time goes."
 
 
 def scope(job: JobSummary, steps_used: list[int], steps_left_out: list[int]) -> str:

@@ -66,6 +66,7 @@ class Attempt:
         self.run = run
         self.number = number
         self.path = run.path / f"attempt-{number}"
+        self.watch = self.path / "watch"
 
     def file_path(self, kind: FileKind, window: int, rank: int, host: str, suffix: str) -> Path:
         # Traces sit alone in their folder, because HTA reads every JSON file that it finds there.

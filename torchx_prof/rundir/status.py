@@ -9,8 +9,14 @@ from torchx_prof.rundir import typed
 
 Status = Literal["complete", "partial", "empty", "missing", "unreadable", "not_profiled", "pending"]
 State = Literal["waiting", "running", "saving", "ended"]
+Origin = Literal["planned", "requested", "triggered"]
 # `sqlite` stands in for `summary` where the node lacks the analysis packages.
 FileKind = Literal["trace", "summary", "sqlite", "qdstrm", "nvml", "tensors", "memory"]
+
+
+def steps_seen(count: int) -> str:
+    """As it stands in a reason."""
+    return "1 step was seen" if count == 1 else f"{count} steps were seen"
 
 
 @dataclass
@@ -28,6 +34,7 @@ class WindowStatus:
     steps: list[int] = field(default_factory=list)
     events: int | None = None
     files: list[RunFile] = field(default_factory=list)
+    origin: Origin = "planned"
 
     def paths(self, kind: FileKind) -> list[str]:
         """One file of a kind, or one per process where a launcher started several."""
@@ -58,6 +65,7 @@ class RankStatus:
     # Why the program ended, unless it simply finished.
     ending: str | None = None
     steps_seen: int = 0
+    first_step: int = 0  # the number of the first of them
     # Set on a host's device-metrics rank: `nsys`, `nvml-gpm` or `nvml`, and why it is not `nsys`.
     metrics_source: str | None = None
     metrics_reason: str | None = None
@@ -75,7 +83,7 @@ class RankStatus:
         """This status, for a rank whose job is over though it never said so."""
         silence = "the rank never started" if self.state == "waiting" else "the rank's supervisor was killed"
         ending = f"{silence}, or could not write to the run folder" + (f" ({cause})" if cause else "")
-        if self.settled:
+        if self.settled and self.status != "pending":
             return replace(self, state="ended", ending=self.ending or ending)
         windows = [window.interrupted(ending) for window in self.windows]
         status: Status = "missing" if self.status == "pending" else self.status

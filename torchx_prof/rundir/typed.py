@@ -29,6 +29,8 @@ def _checked(name: str, hint: Any, value: Any) -> Any:
     expected: Any = str if origin is typing.Literal else origin or hint
     if type(value) is not expected:
         raise TypeError(f"`{name}` cannot be {value!r:.40}")
+    if origin is list and inner == (int,) and set(map(type, value)) <= {int}:
+        return value
     if origin is list:
         return [_checked(name, inner[0], item) for item in value]
     if origin is dict:

@@ -6,9 +6,13 @@ import shlex
 import sys
 
 from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.rundir import pulse, step_log
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import run_key
 from torchx_prof.terminal import printable
+
+# The whole allocation waits for this report. So many bytes of step log take about half a minute and 1 GB.
+_MOST_LOG_BYTES = 250_000_000
 
 
 def main(run_dir: str, attempt: str) -> int:
@@ -21,7 +25,9 @@ def main(run_dir: str, attempt: str) -> int:
         else:
             from torchx_prof.report.api import load_report
 
-            report = load_report(run.path, attempt=int(attempt))
+            logs = pulse.files_in(run.attempt(int(attempt)).watch, step_log.SUFFIX)
+            small = sum(log.stat().st_size for log in logs) <= _MOST_LOG_BYTES
+            report = load_report(run.path, attempt=int(attempt), step_log=small)
             text = f"{str(report).rstrip()}\n\ntorchx-prof: to see it again: {by_hand}"
             if run_key(run) != key:
                 raise RunFailed(f"{run_dir} was moved or deleted meanwhile")

@@ -133,6 +133,8 @@ class Saver:
             self._tell("empty", trouble(self._scratch) or order.fault or order.cut or nothing)
         elif order.cut:
             self._tell("partial", f"cut short after {len(window.steps)} of its steps: {order.cut}")
+        elif order.missed:
+            self._tell("partial", f"its first steps are lacking: {order.missed}")
         elif order.expects_cuda and not any(count.cuda_events for count in counts):
             self._tell("partial", no_cuda)
         elif lost:

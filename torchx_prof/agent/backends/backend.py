@@ -23,7 +23,7 @@ class Backend(Protocol):
     def closing(self) -> bool:
         """Whether the window that closed last would be lost if the process died now."""
 
-    def warm_up(self, window: Window) -> None:
+    def warm_up(self, window: Window, in_first_step: bool) -> None:
         """The window opens at the next step."""
 
     def open(self, window: int) -> None: ...

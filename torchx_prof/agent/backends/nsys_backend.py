@@ -55,9 +55,9 @@ class NsysBackend:
     def closing(self) -> bool:
         return self._calls.busy
 
-    def warm_up(self, window: Window) -> None:
-        # Step 0 holds the program's set-up and compilation, which would swamp the raw trace.
-        if window.steps.start > 1:
+    def warm_up(self, window: Window, in_first_step: bool) -> None:
+        # The first step holds the program's set-up and compilation, which would swamp the raw trace.
+        if not in_first_step:
             self._enter(window.id)
 
     def open(self, window: int) -> None:

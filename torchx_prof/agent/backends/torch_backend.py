@@ -58,7 +58,7 @@ class TorchBackend:
     def _torch(self) -> Any:
         return sys.modules["torch"]
 
-    def warm_up(self, window: Window) -> None:
+    def warm_up(self, window: Window, in_first_step: bool) -> None:
         self._prepare()
 
     def _prepare(self) -> None:

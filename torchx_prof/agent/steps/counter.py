@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 
 from torchx_prof.host.clock import Clock
+from torchx_prof.schedule import NEVER
 
 _REPORT_INTERVAL_S = 1.0
 
@@ -13,26 +14,34 @@ _REPORT_INTERVAL_S = 1.0
 class StepCounter:
     """`decide(step)` is called as a due step begins, and returns the next step that is due.
 
-    `report(steps)` is called at most once a second, and may bring `due` forward.
+    `report(step)` is called at most once a second as a step begins, and may bring `due` forward.
+    `ended(step)` is called for every step.
     """
 
     def __init__(
-        self, due: int, decide: Callable[[int], int], report: Callable[[int], None], clock: Clock
+        self,
+        decide: Callable[[int], int],
+        report: Callable[[int], None],
+        ended: Callable[[int], None] | None,
+        clock: Clock,
     ) -> None:
-        self.step = 0  # the step now running, which is also the number that have finished
-        self.due = due
+        self.first = self.step = 0  # the first step, and the one now running
+        self.due = NEVER
+        self._ended = ended
         self._decide = decide
         self._report = report
         self._report_at = -math.inf
         self._now = clock.monotonic
 
     def begin(self) -> None:
-        """Step 0 begins. Only the first call counts, and only before any step has ended."""
-        if self.step == 0 == self.due:
-            self.due = self._decide(0)
+        """The first step begins. Only the first call counts, and only before any step has ended."""
+        if self.step == self.first == self.due:
+            self.due = self._decide(self.first)
 
     def tick(self) -> None:
         """One step ends and the next begins."""
+        if self._ended is not None:
+            self._ended(self.step)
         self.step += 1
         if self._now() >= self._report_at:
             self._report_at = self._now() + _REPORT_INTERVAL_S

@@ -25,6 +25,7 @@ def agent_variables(task: Task, backend: str, scratch: Path) -> dict[str, str]:
         rank=task.rank,
         world_size=task.world_size,
         backend=backend,
+        watch=task.profile.watches,
         launcher=task.launcher,
         given_identity=(int(given[0]), int(given[1])) if all(map(str.isdecimal, given)) else None,
         log_averages=task.speaks_for_job,

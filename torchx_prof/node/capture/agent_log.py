@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
+import collections
+
 from torchx_prof import protocol
 from torchx_prof.host.clock import Clock
 from torchx_prof.node.record import shortened
+from torchx_prof.rundir.step_log import end_of
+
+# In case nobody takes them.
+_MOST_LOGGED = 1024
 
 
 class AgentLog:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, first_step: int = 0) -> None:
         self._clock = clock
         self.imported = False
         self.loaded = False
         self.stuck = False
         self.trainers: set[int] = set()  # the processes that have opened a window
+        self.first_step = first_step
         self.steps_seen = 0
         self.fault: str | None = None
         self.exception: str | None = None
         self.exit_began_ns: int | None = None
         self.finished = False
         self._guards: dict[int, list[int]] = {}
+        self._logged: collections.deque[protocol.Logged] = collections.deque(maxlen=_MOST_LOGGED)
 
     def guards(self, number: int) -> bool:
         """Whether only an agent's handler keeps this signal from ending the program."""
         return any(number in numbers for numbers in self._guards.values())
+
+    def take_logged(self) -> list[protocol.Logged]:
+        taken = list(self._logged)
+        self._logged.clear()
+        return taken
 
     def lose_contact(self) -> None:
         self._guards.clear()
@@ -34,6 +47,11 @@ class AgentLog:
                 self.imported = True
             case protocol.Loaded():
                 self.loaded, self.exit_began_ns, self.exception = True, None, None
+            case protocol.Numbered():
+                self.first_step = event.first_step
+            case protocol.Logged():
+                self._logged.append(event)
+                self._count(end_of(event.batch))
             case protocol.Stuck():
                 self.stuck = True
             case protocol.Guard():
@@ -56,5 +74,5 @@ class AgentLog:
                 self.exit_began_ns = self.exit_began_ns or self._clock.time_ns()
                 self.exception = event.exception or self.exception
 
-    def _count(self, steps: int) -> None:
-        self.steps_seen = max(self.steps_seen, steps)
+    def _count(self, next_step: int) -> None:
+        self.steps_seen = max(self.steps_seen, next_step - self.first_step)

@@ -23,8 +23,12 @@ class Output(NamedTuple):
 
 class NodeBackend(Protocol):
     @property
-    def takes_more_windows(self) -> bool:
-        """Whether it can record a window that was not planned at launch."""
+    def refusal(self) -> str | None:
+        """Why it cannot record a window that was not planned at launch."""
+
+    @property
+    def holds_reports(self) -> bool:
+        """Whether it writes its windows only as the program ends."""
 
     @property
     def one_trace_per_process(self) -> bool:
@@ -66,8 +70,9 @@ class NodeBackend(Protocol):
 class TorchNodeBackend:
     """torch.profiler, which runs in the training process alone. Also for a rank that only counts steps."""
 
-    takes_more_windows = one_trace_per_process = True
-    running = forced = saved_by_force = False
+    refusal = None
+    one_trace_per_process = True
+    holds_reports = running = forced = saved_by_force = False
 
     def __init__(self, state: CaptureState, steps_are_marked: bool) -> None:
         self._state = state

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from pathlib import Path
+
 from torchx_prof import protocol
 from torchx_prof.errors import RunFailed
 from torchx_prof.host import scratch
@@ -13,11 +16,11 @@ from torchx_prof.node.capture.window import ScratchFile, TrackedWindow
 from torchx_prof.node.metrics.gpu_metrics import GpuMetrics
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.task import Task
-from torchx_prof.rundir.status import WindowStatus
+from torchx_prof.rundir.status import Origin, WindowStatus
 from torchx_prof.schedule import WindowState
 
 # Events that change the rank's status by more than its count of steps.
-_NEWS = (protocol.Note, protocol.Fault, protocol.Opened, protocol.Closed)
+_NEWS = (protocol.Note, protocol.Fault, protocol.Opened, protocol.Closed, protocol.Numbered)
 
 
 class Capture:
@@ -70,18 +73,41 @@ class Capture:
     def ready_to_exit(self) -> bool:
         return self.agents.finished and not self.saving and not self.window_is_open
 
-    def add_window(self, steps: range) -> TrackedWindow:
+    @property
+    def node_scratch(self) -> Path:
+        return self._scratch.shared
+
+    @property
+    def holds_reports(self) -> bool:
+        return self._backend.holds_reports
+
+    @property
+    def fault(self) -> str | None:
+        """What has put an end to profiling."""
+        return self._state.fault or self.agents.fault
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no further window can be recorded."""
+        if ending := self._state.interruption or self._state.program_end:
+            return f"the job is ending: {ending.reason}"
+        return f"profiling is off: {self.fault}" if self.fault else self._backend.refusal
+
+    @property
+    def settled(self) -> bool:
+        """Whether every window has been dealt with."""
+        dealt_with = all(w.result is not None or w.state is WindowState.LOST for w in self.schedule)
+        return dealt_with and not self.saving
+
+    def add_window(self, steps: range, id: int | None = None, origin: Origin = "requested") -> TrackedWindow:
         """Have the agents record these steps too. They look for new windows about once a second."""
-        if not self._backend.takes_more_windows:
-            raise RunFailed(
-                f"backend={self._task.profile.backend} records only the windows planned at launch"
-            )
-        if self._state.program_end or self._state.interruption or self._state.fault:
-            raise RunFailed("profiling has ended on this rank")
+        if refusal := self.refusal:
+            raise RunFailed(refusal)
         try:
-            window = self.schedule.add(steps)
+            window = self.schedule.add(steps, id)
         except ValueError as error:
             raise RunFailed(str(error)) from None
+        window.origin = origin
         self._state.link.send(protocol.AddWindow(window.id, steps.start, steps.stop))
         return window
 
@@ -131,12 +157,14 @@ class Capture:
         found = []
         for window in sorted(self.schedule, key=lambda window: window.id):
             if window.result is not None:
-                found.append(verdict.with_ending(window, window.result, ending))
-            elif window.state is WindowState.LOST:
+                found.append(
+                    replace(verdict.with_ending(window, window.result, ending), origin=window.origin)
+                )
+            elif window.state is WindowState.LOST and not self._never_reached(window):
                 why = verdict.why_never_opened(
                     self._task.profile, window, self._state, self._program_failed, ending
                 )
-                found.append(WindowStatus(window.id, "missing", why))
+                found.append(WindowStatus(window.id, "missing", why, origin=window.origin))
         return found
 
     def close(self) -> None:
@@ -147,6 +175,11 @@ class Capture:
         self._state.link.close()
         if not self._saves.keep_scratch:
             self._scratch.remove()
+
+    def _never_reached(self, window: TrackedWindow) -> bool:
+        """Of a window that was added just before the job's end. The profile lacks nothing without it."""
+        ahead = window.steps.start >= self.agents.first_step + self.agents.steps_seen
+        return window.origin != "planned" and ahead and not window.cut and not self.fault
 
     def _hear_agents(self) -> bool:
         events = self._state.link.receive()
@@ -219,6 +252,7 @@ class Capture:
             expects_cuda=window.used_cuda and output.traces_cuda,
             expects_counters=self._record.status.metrics_source == "nsys",
             steps_are_marked=output.steps_are_marked,
+            missed=window.missed,
         )
 
     def _settle(self) -> None:
@@ -229,6 +263,8 @@ class Capture:
                 usable = window.result is not None and window.result.status in ("complete", "partial")
                 window.move_to(WindowState.SAVED if usable else WindowState.LOST)
         self.done = self._state.program_end is not None and not self._backend.running and not self.saving
-        if self.done or self._state.fault or self.agents.fault:
+        if self.done or self.fault:
             for window in self.schedule.in_state(WindowState.PLANNED, WindowState.OPENING):
                 window.move_to(WindowState.LOST)
+                if self._never_reached(window):
+                    self._record.note(f"the job ended before window {window.id} (steps {window})")

@@ -11,6 +11,7 @@ from torchx_prof.node.capture.window import ScratchFile, TrackedWindow
 from torchx_prof.node.program import Program
 from torchx_prof.nsys.session import NsysSession
 from torchx_prof.options.profile import Profile
+from torchx_prof.plan.nsys_flags import AT_ONCE, AT_THE_END
 
 # How long the agent has to close the window by itself, before and after it has said that it will.
 _AGENT_TURN_S = 1.0
@@ -20,8 +21,6 @@ _NSYS_EXIT_S = 5.0
 
 
 class NsysNodeBackend:
-    # nsys is told at its start how many capture ranges to expect.
-    takes_more_windows = False
     one_trace_per_process = False
 
     def __init__(
@@ -32,12 +31,27 @@ class NsysNodeBackend:
         program: Program,
         stalls: StallWatch,
         traces_cuda: bool,
+        range_end: str | None,
     ) -> None:
+        """`range_end` is the value that this nsys got for `--capture-range-end`."""
+        self._range_end = range_end
+        self.holds_reports = range_end == AT_THE_END
         self._state, self._profile, self._session = state, profile, session
         self._program, self._stalls, self._traces_cuda = program, stalls, traces_cuda
         self._abandoned = False
         self._dismissed = False  # it outlived the program with nothing left to write
         self.forced = False
+
+    @property
+    def refusal(self) -> str | None:
+        if self._range_end in (AT_ONCE, AT_THE_END):
+            return None
+        if not self._profile.takes_requests:
+            return "nsys was started for the planned windows alone"
+        return (
+            "its nsys cannot write the report of a further window before the job ends, so it was started for "
+            "the planned windows alone; launch with steps=none, a newer nsys, or backend=torch"
+        )
 
     @property
     def waitable(self) -> list[int]:
@@ -127,7 +141,7 @@ class NsysNodeBackend:
         if session.can_record:
             return
         self._abandon()
-        all_closed = all(window.closing_since for window in state.schedule)
+        all_closed = self.refusal and all(window.closing_since for window in state.schedule)
         if session.death:
             self.give_up(session.death)
         elif not (session.running or state.program_end or state.interruption or all_closed):
@@ -137,9 +151,9 @@ class NsysNodeBackend:
         state = self._state
         waits = [state.program_end.at] if state.program_end else []
         # nsys writes `all` once the program has ended, and old versions write after the last window.
-        *_, last = state.schedule
-        if self._profile.steps != "all" and last.closing_since and not last.save_orders:
-            waits.append(last.closing_since)
+        if self._profile.steps != "all" and not self.holds_reports:
+            windows = list(state.schedule)[0 if self._range_end == AT_ONCE else -1 :]
+            waits += [w.closing_since for w in windows if w.closing_since and not w.save_orders]
         late = bool(waits) and state.clock.monotonic() - min(waits) > self._profile.save_timeout
         return late and self._session.running
 
@@ -148,7 +162,7 @@ class NsysNodeBackend:
         state = self._state
         if state.interruption is None or state.program_end or not self.recording:
             return
-        window = next((window for window in state.schedule if window.recorders), state.schedule[0])
+        window = next((window for window in state.schedule if window.recorders), None) or state.schedule[0]
         patience = _AGENT_CLOSING_S if window.closing_since else _AGENT_TURN_S
         waited = state.seconds_since(state.interruption)
         if waited > patience and not self._session.is_writing(window.position or 0):

@@ -19,7 +19,7 @@ from torchx_prof.nsys import fit as nsys_fit
 from torchx_prof.nsys.program import find_nsys
 from torchx_prof.nsys.session import NsysSession
 from torchx_prof.options.table import OPTIONS
-from torchx_prof.plan.nsys_flags import METRICS, Flags, nsys_flags, traces_cuda, without_metrics
+from torchx_prof.plan.nsys_flags import METRICS, RANGE_END, Flags, nsys_flags, traces_cuda, without_metrics
 
 _ABOUT_COUNTERS = r"(?i)gpu.metrics|under profiling|NVGPUCTRPERM"
 _ABOUT_TMP = r"(create|write) CUDA config file"
@@ -29,6 +29,7 @@ class Started(NamedTuple):
     session: NsysSession
     variables: dict[str, str]
     traces_cuda: bool
+    range_end: str | None
 
 
 def start_nsys(
@@ -50,7 +51,7 @@ def start_nsys(
         flags = _with_devices(task.nsys_flags, nsys, known, metrics, scratch.path)
     session = NsysSession(nsys, scratch.path / "nsys", children, task.env)
     while True:
-        fitted = nsys_fit.fit(flags, known)
+        fitted = nsys_fit.fit(flags, known, task.profile)
         try:
             variables = session.launch(fitted, program)
             break
@@ -63,7 +64,7 @@ def start_nsys(
             f"the .nsys-rep files will hold the whole environment, with {', '.join(names)}; "
             "unset them, or share the summaries and report.html alone"
         )
-    return Started(session, variables, traces_cuda(flags))
+    return Started(session, variables, traces_cuda(flags), fitted.get(RANGE_END))
 
 
 def _with_devices(

@@ -39,6 +39,7 @@ class SaveOrder(NamedTuple):
     expects_cuda: bool
     expects_counters: bool
     steps_are_marked: bool
+    missed: str | None = None  # why the window opened after its first step
 
 
 class SaveQueue:

@@ -29,7 +29,8 @@ def start_capture(
     folder = scratch.Scratch(scratch.candidates(profile.scratch, task.env), shared, task.rank)
     with contextlib.ExitStack() as undo:
         undo.callback(folder.remove)
-        state = CaptureState(profile.steps, AgentLink(folder.path), clock)
+        first_step = 0 if profile.first_step == "auto" else profile.first_step
+        state = CaptureState(profile.steps, AgentLink(folder.path), clock, first_step)
         undo.callback(state.link.close)
         env = task.env | agent_variables(task, name, folder.path)
         metrics = None
@@ -42,7 +43,13 @@ def start_capture(
             started = start_nsys(task, folder, children, program, metrics, record)
             undo.callback(started.session.kill)
             backend = NsysNodeBackend(
-                state, profile, started.session, program, children.stalls, started.traces_cuda
+                state,
+                profile,
+                started.session,
+                program,
+                children.stalls,
+                started.traces_cuda,
+                started.range_end,
             )
             program.start(task.command, env | started.variables)
             if profile.steps == "all" and metrics:

@@ -17,11 +17,11 @@ class Happened(NamedTuple):
 
 
 class CaptureState:
-    def __init__(self, steps: str, link: AgentLink, clock: Clock) -> None:
+    def __init__(self, steps: str, link: AgentLink, clock: Clock, first_step: int = 0) -> None:
         self.link = link
         self.clock = clock
         self.schedule = TrackedSchedule(steps)
-        self.agents = AgentLog(clock)
+        self.agents = AgentLog(clock, first_step)
         self.fault: str | None = None  # what has put an end to profiling
         self.interruption: Happened | None = None  # the job is ending, or may be
         self.program_end: Happened | None = None

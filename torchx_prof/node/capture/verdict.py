@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torchx_prof.node.capture.agent_log import AgentLog
 from torchx_prof.node.capture.state import CaptureState
 from torchx_prof.node.capture.window import TrackedWindow
 from torchx_prof.options.profile import Profile
-from torchx_prof.rundir.status import RankStatus, Status, WindowStatus
+from torchx_prof.rundir.status import RankStatus, Status, WindowStatus, steps_seen
 
 _NEVER_STARTED = "the program never called cudaProfilerStart; give steps like 10:15"
 
@@ -27,20 +28,36 @@ def why_never_opened(
         return f"{ending or 'the program ended'} before its first step"
     if profile.steps == "api":
         return _NEVER_STARTED
-    if not log.imported and not log.steps_seen:
+    if not log.steps_seen:
+        return _why_no_step(log)
+    if state.interruption and log.first_step + log.steps_seen >= window.steps.start:
+        return f"the window {window} was not opened: {state.interruption.reason}"
+    since = f", from step {log.first_step} on" if log.first_step else ""
+    return f"the window {window} was never reached: {steps_seen(log.steps_seen)}{since}"
+
+
+def _why_no_step(log: AgentLog) -> str:
+    if not log.imported:
         return (
             "no step was ever seen, since no Python process used torch with the agent loaded; it needs "
             "Python 3.10 or newer, without -I, -E or -S, and with PYTHONPATH kept; a program without "
             "torch can call torchx_prof.step()"
         )
-    if not log.steps_seen:
-        return (
-            "no step was ever seen; where there is no optimizer, call torchx_prof.step() after each step; "
-            "ranks that a script starts through srun or ssh are not followed"
-        )
-    if state.interruption and log.steps_seen >= window.steps.start:
-        return f"the window {window} was not opened: {state.interruption.reason}"
-    return f"the window {window} was never reached: {steps_seen(log.steps_seen)}"
+    return (
+        "no step was ever seen; where there is no optimizer, call torchx_prof.step() after each step; "
+        "ranks that a script starts through srun or ssh are not followed"
+    )
+
+
+def judge_without_windows(rank: RankStatus, log: AgentLog, fault: str | None) -> tuple[Status, str | None]:
+    """Under `steps=none`, the step log is the profile until a window is saved."""
+    if fault:
+        return "partial" if rank.steps_seen else "missing", fault
+    if rank.steps_seen:
+        return "complete", None
+    if rank.state == "running":
+        return "pending", "its first step has not ended yet"
+    return "missing", f"{rank.ending} before its first step" if rank.ending else _why_no_step(log)
 
 
 def why_no_report(profile: Profile, window: TrackedWindow, has_raw_stream: bool, nsys_said: str) -> str:
@@ -59,10 +76,6 @@ def with_ending(window: TrackedWindow, result: WindowStatus, ending: str | None)
     if not (ending and window.cut_by_exit and window.cut and result.reason):
         return result
     return replace(result, reason=result.reason.replace(window.cut, ending, 1))
-
-
-def steps_seen(count: int) -> str:
-    return "1 step was seen" if count == 1 else f"{count} steps were seen"
 
 
 def judge(windows: list[WindowStatus]) -> tuple[Status, str | None]:

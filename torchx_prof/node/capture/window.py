@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torchx_prof import protocol
 from torchx_prof.node.record import shortened
-from torchx_prof.rundir.status import FileKind, WindowStatus
+from torchx_prof.rundir.status import FileKind, Origin, WindowStatus
 from torchx_prof.schedule import Schedule, Window, WindowState
 
 
@@ -21,6 +21,7 @@ class TrackedWindow(Window):
 
     def __init__(self, id: int, steps: range) -> None:
         super().__init__(id, steps)
+        self.origin: Origin = "planned"
         # How many windows opened before it, which is how nsys numbers its reports. None until it opens.
         self.position: int | None = None
         self.recorders: set[int] = set()  # the processes that have opened it and not closed it
@@ -30,6 +31,7 @@ class TrackedWindow(Window):
         self.cut: str | None = None  # why it ended early, or did not open
         self.cut_by_exit = False
         self.late: str | None = None  # why its first steps may be lacking
+        self.missed: str | None = None  # why it opened after its first step
         self.closing_since: float | None = None  # when an agent began to close it
         self.files: list[ScratchFile] = []  # those that wait to be saved
         self.save_orders = 0
@@ -52,6 +54,8 @@ class TrackedWindow(Window):
                 self.move_to(WindowState.OPENING)
             case protocol.Late():
                 self.late = event.text
+            case protocol.Missed():
+                self.missed = event.text
             case protocol.Opened():
                 self.recorders.add(event.pid)
                 # If another process has closed or cut it, this one only adds to what is saved.
@@ -72,6 +76,8 @@ class TrackedWindow(Window):
                 self.finished_steps.update(range(*event.steps))
                 if event.cut and not self.cut:
                     self.cut, self.cut_by_exit = shortened(event.cut), event.by_exit
+                if self.position is None:
+                    self.move_to(WindowState.LOST)
                 self._close()
 
     def _close(self) -> None:

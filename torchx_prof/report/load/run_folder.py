@@ -11,6 +11,7 @@ from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.errors import BadInput
 from torchx_prof.report.load.reading import Reader, add_problem, add_window, review_readings
+from torchx_prof.report.load.step_logs import has_steps, load_history
 from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.report.load.window_numbers import check_window
 from torchx_prof.report.model import LoadedJob
@@ -37,13 +38,22 @@ class _Part:
         return self.status.steps or (None if unknown else [])
 
 
-def load_run(run: RunDir, attempt: int | None, reader: Reader, index: int | None = None) -> LoadedJob:
+def load_run(
+    run: RunDir, attempt: int | None, reader: Reader, index: int | None = None, step_log: bool = True
+) -> LoadedJob:
     """`index` keeps only that window."""
     attempt, statuses, notes = _choose_attempt(run, attempt, index)
     loaded = LoadedJob(
         str(run.manifest.get("name") or run.path.resolve().name), [], notes=notes, attempt=attempt
     )
     loaded.running = any(status.state != "ended" for status in statuses)
+    if step_log:
+        loaded.history, log_notes = load_history(run.attempt(attempt), loaded.running)
+        loaded.notes += log_notes
+        loaded.lacks_history = loaded.history is None
+    else:
+        loaded.notes.append("The step log is left out here. `torchx-prof report` reads it.")
+    loaded.whole_run = index is None
     if index is not None:
         check_window(index, {window.index for status in statuses for window in status.windows}, loaded.name)
         statuses = [_of_window(status, index) for status in statuses]
@@ -93,11 +103,20 @@ def _choose_attempt(
         windows = (
             window for status in statuses for window in status.windows if index in (None, window.index)
         )
-        if any(window.files and window.status != "empty" for window in windows):
+        # A job that plans no window has all that it was asked for in its step log.
+        logged = index is None and _plans_no_window(run) and has_steps(run.attempt(number))
+        if logged or any(window.files and window.status != "empty" for window in windows):
             lacking = "no data" if index is None else f"no data of window {index}"
+            if index is None and number != numbers[-1] and has_steps(run.attempt(numbers[-1])):
+                lacking = "only its step log"
             note = f"This is attempt {number}; attempt {numbers[-1]} has {lacking}. Choose with --attempt."
             return number, statuses, [] if number == numbers[-1] else [note]
     return run.attempt().number, run.attempt().statuses(), []
+
+
+def _plans_no_window(run: RunDir) -> bool:
+    options = run.manifest.get("options")
+    return isinstance(options, dict) and options.get("steps") == "none"
 
 
 def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
@@ -135,7 +154,7 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
     for part, windows in zip(parts, found, strict=True):
         paths = [run.path / path for path in part.status.paths("sqlite") or part.status.paths("trace")]
         for reading, window in windows:
-            window.index = part.status.index
+            window.index, window.origin = part.status.index, part.status.origin
             if window.event_count or not is_launcher:
                 name = (
                     str(reading.path.relative_to(run.path))
@@ -156,7 +175,10 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
                 ranks[0].metrics += summarise_samples(read_nvml_samples(run.path / path))
             except Unreadable as error:
                 ranks[0].notes.append(f"{Path(path).name}: {error}")
-    if status.status == "complete" and not any(rank.windows for rank in ranks) and ranks[0].reason is None:
+    only_logs = not status.windows and _plans_no_window(run)
+    if only_logs and status.status == "complete" and status.state == "ended" and loaded.lacks_history:
+        ranks[0].status, ranks[0].reason = "missing", "it has no window, and its step log is gone"
+    elif status.status == "complete" and not (only_logs or ranks[0].reason or any(r.windows for r in ranks)):
         ranks[0].status, ranks[0].reason = "missing", "its status names no trace or summary"
     ranks[0].metrics_reason = status.metrics_reason
     return ranks

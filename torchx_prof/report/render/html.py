@@ -14,7 +14,7 @@ from torchx_prof.analysis.units import duration
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.json_documents import encode_json
 from torchx_prof.report.render.output import writing
-from torchx_prof.report.render.sentences import saving_words, step_line, window_lines
+from torchx_prof.report.render.sentences import history_line, saving_words, step_line, window_lines
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.rank_step import RankStep
@@ -38,7 +38,7 @@ def write_html(report: ReportModel, path: Path) -> None:
     environment.filters.update(duration=duration, code=_with_code, saving=saving_words)
     page = environment.from_string(asset("page.html")).render(
         report=report,
-        figures=filter(None, [*window_lines(report)[:_MAX_WINDOWS], step_line(report)]),
+        figures=filter(None, [*window_lines(report)[:_MAX_WINDOWS], history_line(report), step_line(report)]),
         style=Markup(asset("page.css")),
         script=Markup("\n".join(map(asset, _SCRIPTS))),
         # Without `<`, no name can end the element that holds the data.

@@ -37,6 +37,7 @@ def report_document(report: ReportModel) -> dict[str, Any]:
             "averages": report.averages,
         },
         "windows": report.windows,
+        "history": report.history,
         "ranks": report.ranks,
         "tensor_stats": report.tensor_stats,
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torchx_prof.analysis.units import duration, number_list, percent
+from torchx_prof.analysis.units import duration, number_list, percent, plural
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.findings.finding import Finding
@@ -35,9 +35,28 @@ def step_line(report: ReportModel) -> str | None:
     return f"{text}; {', '.join(shares)}" if shares else text
 
 
+def history_line(report: ReportModel) -> str | None:
+    history = report.history
+    if history is None or history.median_step_ns is None or history.mean_step_ns is None:
+        return None
+    since = f" from step {history.first_step}" if history.first_step else ""
+    text = f"Whole run: {plural(history.steps, 'step')}{since}, median {duration(history.median_step_ns)}, "
+    text += f"mean {duration(history.mean_step_ns)}"
+    costs = {
+        name: ns * history.total_ns / max(history.mean_step_ns, 1) for name, ns in history.phases.items()
+    }
+    for pause in history.pauses:
+        # All ranks lose what one spends on these.
+        if pause.phase in ("checkpoint", "evaluation"):
+            costs[pause.phase] = max(pause.total_ns, costs.get(pause.phase, 0))
+    least = max(_LEAST_PHASE_SHARE * history.total_ns, 1)
+    shares = [f"{name} {percent(ns, history.total_ns)}" for name, ns in costs.items() if ns >= least]
+    return f"{text}; {', '.join(shares)}" if shares else text
+
+
 def window_lines(report: ReportModel) -> list[str]:
     """Only where the windows differ, and so the other figures are a mix."""
-    if not any(finding.kind == "slowdown" for finding in report.findings):
+    if len(report.windows) < 2 or not any(finding.kind == "slowdown" for finding in report.findings):
         return []
     return [
         f"Window {w.index}, {number_list('step', w.steps)}: {duration(w.step_ns or 0)}. {w.verdict}"

@@ -14,9 +14,10 @@ from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration, percent, plural
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, plain, safe, table
-from torchx_prof.report.render.sentences import saving_words, step_line, window_lines
+from torchx_prof.report.render.sentences import history_line, saving_words, step_line, window_lines
 
 if TYPE_CHECKING:
+    from torchx_prof.analysis.findings.finding import Finding
     from torchx_prof.analysis.job.tables import JobAverage, RankEntry
     from torchx_prof.report.model import ReportModel
 
@@ -49,13 +50,13 @@ def render(report: ReportModel, *, rows: int | None = None, full: bool = False) 
             yield safe(finding.text)
         yield safe(f"  {finding.advice}{saving_words(finding)}", "dim")
     if rest := report.findings[len(findings) :]:
-        yield safe("Also: " + ", ".join(f"{f.kind.replace('_', ' ')} {duration(f.worth_ns)}" for f in rest))
+        yield safe("Also: " + ", ".join(map(_in_brief, rest)))
     yield BLANK
     yield safe(f"{report.name}: {report.scope}")
     yield from _lines(report.problems(), "yellow", full)
     yield from _lines(report.notes, "dim", full)
     yield from _lines(window_lines(report), "", full)
-    yield from map(safe, filter(None, [step_line(report)]))
+    yield from map(safe, filter(None, [history_line(report), step_line(report)]))
     yield from _gpu_metrics(report, full)
     if report.job.steady:
         yield BLANK
@@ -68,6 +69,12 @@ def render(report: ReportModel, *, rows: int | None = None, full: bool = False) 
     if report.tensor_stats and rows:
         yield BLANK
         yield _tensor_table(report.tensor_stats, _EVERYTHING if full else rows)
+
+
+def _in_brief(finding: Finding) -> str:
+    return finding.kind.replace("_", " ") + (
+        f" {duration(finding.worth_ns)}" if finding.lost_ns_per_step else ""
+    )
 
 
 def _lines(lines: list[str], style: str, full: bool) -> Iterator[Text]:
