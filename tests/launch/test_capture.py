@@ -1,6 +1,8 @@
 """What `capture` and `status` answer in each state of a job. The test plays the job's one node."""
 
+import contextlib
 import json
+import pty
 import shutil
 import time
 from dataclasses import replace
@@ -10,6 +12,7 @@ import pytest
 from tests.needs import ROOT
 from tests.support.clock import FakeClock
 from torchx_prof import BadInput, Job, Profile, RunFailed
+from torchx_prof.cli import capture as command
 from torchx_prof.cli.main import main
 from torchx_prof.launch.capture import CaptureClient
 from torchx_prof.launch.progress import progress_of
@@ -182,6 +185,27 @@ def test_the_wait_ends_whatever_becomes_of_the_job(new_job, change, answer):
     CHANGES[change](job)
     with pytest.raises(RunFailed, match=answer):
         client.wait(request)
+
+
+def test_a_terminal_is_shown_how_far_the_request_and_the_window_are(new_job, monkeypatch):
+    job = new_job()
+
+    def node():
+        if list(job.attempt.watch.glob("window-*")):
+            CHANGES["requeued"](job)
+        job.beat()
+
+    job.clock.meanwhile = node
+    monkeypatch.setattr(command, "CaptureClient", lambda *args: CaptureClient(*args, job.clock))
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as screen, open(terminal, "w") as terminal:
+        with contextlib.redirect_stderr(terminal):
+            assert main(["capture", str(job.run.path)]) == 1
+        shown = b""
+        while b"was requeued" not in shown:
+            shown += screen.read(4096)
+    assert b"asking where the job is" in shown and b"window 0: not yet heard of on 1 rank" in shown
 
 
 @pytest.mark.parametrize(

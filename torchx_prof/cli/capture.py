@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     try:
         with _progress_line() as tell:
+            client.tell = tell
             client.wait(request)
     except KeyboardInterrupt:
         say(f"the job still records the window. Once it is saved, run: {later}")

@@ -46,7 +46,7 @@ class CaptureRequest:
 class CaptureClient:
     def __init__(self, job: Job, tell: Tell | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
         self._job, self._clock = job, clock
-        self._tell = tell or (lambda text: None)
+        self.tell = tell or (lambda text: None)
         self._run = RunDir(job.run_dir)
         self._attempt = self._run.attempt()
         self._profile = self._checked_profile()
@@ -89,7 +89,7 @@ class CaptureClient:
                 self._check_stepping(nodes, f"so window {request.window} is not over. {later}", patience=2)
             progress = progress_of(nodes, self._clock.time_ns())
             where = ", ".join(f"{state} on {plural(n, 'rank')}" for state, n in states.items())
-            self._tell(
+            self.tell(
                 f"window {request.window}: {where}" + (f"; at step {progress.step:,}" if progress else "")
             )
             self._pause(started)
@@ -153,7 +153,7 @@ class CaptureClient:
                 return nodes
             if (nodes and not running) or not self._is_running("meanwhile"):
                 raise RunFailed(f"job {self._job.id} is ending. `torchx-prof report` reads what it saved.")
-            self._tell("waiting for the job's first steps")
+            self.tell("waiting for the job's first steps")
             self._pause(started)
         if stepping:
             return nodes
@@ -164,7 +164,7 @@ class CaptureClient:
 
     def _pace(self) -> Pace:
         """From a pulse that is seen to arrive, so that it does not matter what this host's clock says."""
-        self._tell("asking where the job is")
+        self.tell("asking where the job is")
         nodes = {
             path: node
             for path in pulse.files_in(self._attempt.watch, pulse.SUFFIX)
@@ -222,7 +222,7 @@ class CaptureClient:
             if unwatched or any(w.index == window and w.status != "pending" for w in status.windows):
                 waiting.pop()
             else:
-                self._tell(f"window {window} is saved; waiting for the file system to show it")
+                self.tell(f"window {window} is saved; waiting for the file system to show it")
                 self._clock.sleep(1)
 
     def _pause(self, started: float) -> None:
