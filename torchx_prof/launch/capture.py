@@ -104,13 +104,8 @@ class CaptureClient:
             )
         profile = Profile.from_json(options)
         if not profile.takes_requests:
-            given = (
-                f"steps={profile.steps}"
-                if profile.watches
-                else "no `ranks`"
-                if profile.watch
-                else "watch=false"
-            )
+            unwatched = "no `ranks`" if profile.watch else "watch=false"
+            given = f"steps={profile.steps}" if profile.watches else unwatched
             raise RunFailed(
                 f"job {self._job.id} was launched with {given}, so no window can be added. "
                 "Launch it with `watch` on, and steps like 10:15 or none."
@@ -128,8 +123,11 @@ class CaptureClient:
             again = "was requeued and waits" if self._run.attempts() else "is pending: it still waits"
             raise RunFailed(f"job {self._job.id} {again} in the queue. Ask again once it trains.")
         if status.cause or all(rank.state in ("saving", "ended") for rank in status.ranks):
-            why = f" ({status.cause})" if status.cause else ""
-            raise RunFailed(f"job {self._job.id} is ending{why}. `torchx-prof report` reads what it saved.")
+            raise self._ending(status.cause)
+
+    def _ending(self, cause: str | None = None) -> RunFailed:
+        why = f" ({cause})" if cause else ""
+        return RunFailed(f"job {self._job.id} is ending{why}. `torchx-prof report` reads what it saved.")
 
     def _is_running(self, when: str) -> bool:
         """Raises for a job that has been requeued."""
@@ -152,7 +150,7 @@ class CaptureClient:
             if any(rank.profiled for rank in stepping) or len(stepping) == self._run.manifest["world_size"]:
                 return nodes
             if (nodes and not running) or not self._is_running("meanwhile"):
-                raise RunFailed(f"job {self._job.id} is ending. `torchx-prof report` reads what it saved.")
+                raise self._ending()
             self.tell("waiting for the job's first steps")
             self._pause(started)
         if stepping:
@@ -185,7 +183,7 @@ class CaptureClient:
 
     def _pace_of(self, node: NodePulse, others: list[NodePulse]) -> Pace:
         if not (ranks := _stepping(node)):
-            raise RunFailed(f"job {self._job.id} is ending. `torchx-prof report` reads what it saved.")
+            raise self._ending()
         rank = max(ranks, key=lambda rank: rank.step or 0)
         # An agent tells its steps once a second, so a longer silence is a step that lasts.
         age_s = min((node.time_ns - rank.last_step_ns) / 1e9, 2.0) + _LOOK_S
