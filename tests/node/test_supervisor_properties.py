@@ -75,7 +75,8 @@ class RankMachine(RuleBasedStateMachine):
             case "crash":
                 rank.nsys.crash = "nsys's daemon was killed or crashed"
             case "hang":
-                rank.nsys.hangs = True
+                # One that has exited must not come back to life.
+                rank.nsys.hangs = rank.nsys.running
             case "stopped":
                 rank.children.stalls.stopped_nsys = "nsys was stopped by a signal"
             case "keeper":
