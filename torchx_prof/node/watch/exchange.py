@@ -46,6 +46,7 @@ class NodeExchange:
         self._spool = local / "watch.spool"
         self._folder: int | None = None
         self._pulse: int | None = None
+        self.latest_request: WindowRequest | None = None  # as of this rank's last turn
 
     @property
     def folder(self) -> Path:
@@ -58,10 +59,6 @@ class NodeExchange:
                     folder.mkdir()
             self._folder = os.open(watch, os.O_PATH)
         return Path(f"/proc/self/fd/{self._folder}")
-
-    def latest_request(self) -> WindowRequest | None:
-        """As of the node's last exchange."""
-        return self._state().request
 
     def work(self, lines: bytes, own: RankPulse | None, last: bool = False) -> bool:
         """Hand in this rank's news, and exchange if it is time. False if another rank is at work.
@@ -85,6 +82,7 @@ class NodeExchange:
                     self._exchange(state, now_ms, last)
                 finally:
                     self._write_local("watch.state", state)
+            self.latest_request = state.request
         return True
 
     def close(self) -> None:

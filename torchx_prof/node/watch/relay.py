@@ -54,7 +54,7 @@ class Relay:
         try:
             if not self._exchange.work(self._taken, None if pulse == self._handed_in else pulse, last):
                 return False
-            self._handed_in, self.request = pulse, self._exchange.latest_request()
+            self._handed_in, self.request = pulse, self._exchange.latest_request
             while self.errands:
                 self.errands.popleft()(self._exchange.folder)
         except OSError as error:
