@@ -50,6 +50,11 @@ class RunDir:
     def manifest(self) -> dict[str, Any]:
         return read_manifest(self.manifest_path)
 
+    @property
+    def plans_no_window(self) -> bool:
+        options = self.manifest.get("options")
+        return isinstance(options, dict) and options.get("steps") == "none"
+
     def attempts(self) -> list[int]:
         found = (re.fullmatch(r"attempt-([0-9]+)", name) for name in os.listdir(self.path))
         return sorted(int(match[1]) for match in found if match)

@@ -71,7 +71,7 @@ def _begin(plan: JobPlan) -> Start:
 
 def _report_once_saved(held: HeldAttempt) -> None:
     """Print the report once all windows are saved, since the job may train on for days."""
-    if held.find().run.manifest["options"]["steps"] == "none":
+    if held.find().run.plans_no_window:
         return
     for rank in range(held.find().run.manifest["world_size"]):
         while not held.find().status(rank).settled:

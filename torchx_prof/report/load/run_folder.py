@@ -104,7 +104,7 @@ def _choose_attempt(
             window for status in statuses for window in status.windows if index in (None, window.index)
         )
         # A job that plans no window has all that it was asked for in its step log.
-        logged = index is None and _plans_no_window(run) and has_steps(run.attempt(number))
+        logged = index is None and run.plans_no_window and has_steps(run.attempt(number))
         if logged or any(window.files and window.status != "empty" for window in windows):
             lacking = "no data" if index is None else f"no data of window {index}"
             if index is None and number != numbers[-1] and has_steps(run.attempt(numbers[-1])):
@@ -112,11 +112,6 @@ def _choose_attempt(
             note = f"This is attempt {number}; attempt {numbers[-1]} has {lacking}. Choose with --attempt."
             return number, statuses, [] if number == numbers[-1] else [note]
     return run.attempt().number, run.attempt().statuses(), []
-
-
-def _plans_no_window(run: RunDir) -> bool:
-    options = run.manifest.get("options")
-    return isinstance(options, dict) and options.get("steps") == "none"
 
 
 def _read_parts(run: RunDir, parts: list[_Part], reader: Reader) -> None:
@@ -175,7 +170,7 @@ def _ranks_of_task(run: RunDir, status: RankStatus, parts: list[_Part], loaded: 
                 ranks[0].metrics += summarise_samples(read_nvml_samples(run.path / path))
             except Unreadable as error:
                 ranks[0].notes.append(f"{Path(path).name}: {error}")
-    only_logs = not status.windows and _plans_no_window(run)
+    only_logs = not status.windows and run.plans_no_window
     if only_logs and status.status == "complete" and status.state == "ended" and loaded.lacks_history:
         ranks[0].status, ranks[0].reason = "missing", "it has no window, and its step log is gone"
     elif status.status == "complete" and not (only_logs or ranks[0].reason or any(r.windows for r in ranks)):
