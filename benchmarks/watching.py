@@ -18,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from agent_step import microseconds
+
 import torchx_prof
 from torchx_prof import protocol
 from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
@@ -100,7 +102,7 @@ def measure_time() -> None:
         for call, (label, rounds) in CALLS.items():
             pairs = []
             for _ in range(rounds):
-                pairs.append([_ask(worker, call) for worker in workers])
+                pairs.append([microseconds(worker, call) for worker in workers])
                 logged += sum(isinstance(e, protocol.Logged) for link in links for e in link.receive())
             without, watched = map(statistics.fmean, zip(*pairs, strict=True))
             low, median, high = statistics.quantiles([b - a for a, b in pairs])
@@ -113,11 +115,6 @@ def measure_time() -> None:
     os.sched_setaffinity(0, affinity)
     if not logged:
         sys.exit("the agent logged nothing, so these figures mean nothing")
-
-
-def _ask(worker: subprocess.Popen[str], call: str) -> float:
-    print(call, file=worker.stdin, flush=True)
-    return float(worker.stdout.readline())
 
 
 def measure_disk(step_s: float = 0.25) -> None:

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.agent.harness import exactly, program
+from tests.support.runs import source_line
 from torchx_prof.agent.watch import timers
 from torchx_prof.agent.watch.waiting import StackReader
 from torchx_prof.rundir import step_log
@@ -23,8 +24,7 @@ def phases_of(log):
 
 
 def line_of(rank, text, function):
-    lines = (rank.folder / "train.py").read_text().splitlines()
-    return f"train.py:{next(n for n, line in enumerate(lines, 1) if text in line)} in {function}"
+    return source_line(rank.folder / "train.py", text, function)
 
 
 def test_every_step_is_logged_with_its_phases_and_a_stall_with_its_line(start):

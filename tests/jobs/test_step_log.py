@@ -11,7 +11,18 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import eventually
-from tests.support.runs import BIN, LIGHT, PROGRAMS, WAIT_S, captured, on_each, run, succeeded, torchx_prof
+from tests.support.runs import (
+    BIN,
+    LIGHT,
+    PROGRAMS,
+    WAIT_S,
+    captured,
+    on_each,
+    run,
+    source_line,
+    succeeded,
+    torchx_prof,
+)
 from torchx_prof import Job, Profile, load_report, submit
 
 LONG_JOB = PROGRAMS / "long_job.py"
@@ -22,11 +33,6 @@ def long_job(*settings, scheduler="local_cwd", **options):
     profile = Profile(**{"steps": "none", "backend": "torch", **options})
     shape = {"nodes": 2} if scheduler == "slurm" else {"ranks_per_node": 2}
     return submit([sys.executable, LONG_JOB, *settings], profile=profile, scheduler=scheduler, **shape)
-
-
-def source_of(text, function):
-    lines = LONG_JOB.read_text().splitlines()
-    return f"long_job.py:{next(n for n, line in enumerate(lines, 1) if text in line)} in {function}"
 
 
 @pytest.mark.longest
@@ -42,7 +48,10 @@ def test_a_rank_that_turns_slow_is_captured_and_named_with_no_ones_help(cluster,
     assert window.origin == "triggered" and captured(job.run_dir) == on_each(2, window.steps)
     found = report.findings[0]
     assert (found.kind, found.evidence["from_step"], found.ranks) == ("slowdown", 300, [1])
-    assert found.where.source == source_of("the slow line", "augment") and found.evidence["window"] == 0
+    assert (
+        found.where.source == source_line(LONG_JOB, "the slow line", "augment")
+        and found.evidence["window"] == 0
+    )
     assert [straggler.rank for straggler in report.stragglers] == [1]
     assert "capturing window 0" in job.logs(0) and found.text in job.report().verdict
     assert load_report(job.run_dir, window=0).findings[0].text == found.text
@@ -69,7 +78,7 @@ def test_a_pause_and_a_leak_are_named_with_no_window(cluster):
         next(f for f in report["findings"] if f["kind"] == k) for k in ("spikes", "memory_growth")
     )
     assert (spikes["ranks"], spikes["evidence"]["every_steps"]) == ([1], 10)
-    assert spikes["where"]["source"] == source_of("# the pause", "upload_metrics")
+    assert spikes["where"]["source"] == source_line(LONG_JOB, "# the pause", "upload_metrics")
     assert (leak["ranks"], leak["evidence"]["limit_bytes"]) == ([0], 8000 * MIB)
     assert leak["evidence"]["bytes_per_step"] == pytest.approx(2 * MIB, rel=0.1)
     assert (report["windows"], report["history"]["steps"], report["complete"]) == ([], 120, True)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.runs import PROGRAMS, succeeded
+from tests.support.runs import PROGRAMS, source_line, succeeded
 from torchx_prof import Profile, submit
 
 MS = 1_000_000
@@ -28,17 +28,12 @@ def steady(report):
     return {finding.kind: finding for finding in report.findings if finding.kind in STEADY}
 
 
-def source_of(text, function):
-    lines = SLOW_JOB.read_text().splitlines()
-    return f"slow_job.py:{next(n for n, line in enumerate(lines, 1) if text in line)} in {function}"
-
-
 @pytest.mark.parametrize("backend", ["nsys", "torch"])
 def test_a_slow_data_loader_is_named(backend):
     report = profiled(backend, "2:8", "ddp", "load=0.4", "work=0.05")
     ((kind, finding),) = steady(report).items()
     assert (kind, finding.ranks, finding.where.phase) == ("input_stall", [0, 1], "data")
-    assert finding.where.source == source_of('setting("load")', "__getitem__")
+    assert finding.where.source == source_line(SLOW_JOB, 'setting("load")', "__getitem__")
     assert report.verdict == finding.text
     # A sleep is never shorter than asked.
     for phases in (rank.phases for rank in report.ranks):
@@ -76,6 +71,6 @@ def test_a_pause_every_tenth_step_is_named_with_its_rank_and_function(backend):
     report = profiled(backend, "10:22", "ddp", "pause=0,2", "work=0.05")
     finding = report.findings[0]
     assert (finding.kind, finding.ranks, finding.evidence["steps"]) == ("spikes", [1], [10, 20])
-    assert finding.where.source == source_of('setting("pause")', "write_checkpoint")
+    assert finding.where.source == source_line(SLOW_JOB, 'setting("pause")', "write_checkpoint")
     assert steady(report) == {}
     assert report.mean_step_ns > report.step_ns + 200 * MS

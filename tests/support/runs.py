@@ -114,6 +114,12 @@ def delete_in_use(pattern):
     eventually(lambda: run("sh", "-c", f"rm -rf {pattern}", code=None).returncode == 0)
 
 
+def source_line(program, text, function):
+    """The program's first line with that text, as a report spells it."""
+    lines = program.read_text().splitlines()
+    return f"{program.name}:{next(n for n, line in enumerate(lines, 1) if text in line)} in {function}"
+
+
 def count(pattern):
     return len(list(Path().glob(pattern)))
 
