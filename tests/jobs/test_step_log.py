@@ -86,6 +86,14 @@ def test_a_pause_and_a_leak_are_named_with_no_window(cluster):
     assert not list(job.run_dir.glob("attempt-0/window-*"))
 
 
+def test_an_input_stall_is_named_with_no_window(cluster):
+    succeeded(job := long_job("steps=50", "work=0.02", "load=1:0.2", scheduler="slurm", backend="nsys"))
+    (found,) = (finding for finding in job.report().findings if finding.kind == "input_stall")
+    assert (found.ranks, found.where.source) == ([1], source_line(LONG_JOB, 'own("load")', "__iter__"))
+    # A sleep is never shorter than asked.
+    assert found.lost_ns_per_step >= 200_000_000
+
+
 def test_losses_are_the_same_watched_or_not_and_an_unwatched_job_leaves_no_log():
     settings = ("steps=40", "work=0.005", "pause=1:10:0.2", "checkpoint=20:0", "evaluate=15:0.02")
     jobs = [long_job(*settings, steps="3:5", watch=watch) for watch in (True, False)]
