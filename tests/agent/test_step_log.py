@@ -196,7 +196,8 @@ def test_on_a_gpu_a_busy_native_call_is_no_evidence_and_the_allocator_is_read(st
     source = """
         import hashlib, sys, time, types, torchx_prof
 
-        counts = {"allocated_bytes": {"all": {"current": 5}}, "reserved_bytes": {"all": {"current": 6}}}
+        sizes = {"allocated_bytes": 5, "reserved_bytes": 6}
+        counts = {name: {"all": {"current": now, "peak": 9}} for name, now in sizes.items()}
         sys.modules["torch"] = types.SimpleNamespace(_C=None)
         # It has no `synchronize`, so a call of that would turn the log off.
         sys.modules["torch.cuda"] = types.SimpleNamespace(
