@@ -6,33 +6,52 @@ import dataclasses
 import functools
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Record = TypeVar("_Record")
-_hints = functools.cache(typing.get_type_hints)
+_Check = Callable[[Any], Any]
 
 
 def from_json(kind: type[_Record], data: object) -> _Record:
     """Raises TypeError. Unknown keys are passed over, since later releases may add some."""
     if not isinstance(data, dict):
         raise TypeError(f"{data!r:.40} is not an object")
-    hints = _hints(kind)  # type: ignore[arg-type]
-    return kind(**{name: _checked(name, hints[name], data[name]) for name in hints if name in data})
+    return kind(**{name: check(data[name]) for name, check in _checks(kind) if name in data})  # type: ignore[arg-type]
 
 
-def _checked(name: str, hint: Any, value: Any) -> Any:
+def or_none(kind: type[_Record], data: object) -> _Record | None:
+    try:
+        return from_json(kind, data)
+    except TypeError:
+        return None
+
+
+@functools.cache
+def _checks(kind: type) -> list[tuple[str, _Check]]:
+    return [(name, _check_for(name, hint)) for name, hint in typing.get_type_hints(kind).items()]
+
+
+def _check_for(name: str, hint: Any) -> _Check:
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
-        return None if value is None else _checked(name, inner[0], value)
+    if origin in (types.UnionType, typing.Union):
+        present = _check_for(name, inner[0])
+        return lambda value: None if value is None else present(value)
+    if hint is Any:
+        return lambda value: value
     if dataclasses.is_dataclass(hint):
-        return from_json(typing.cast(type, hint), value)
+        return functools.partial(from_json, typing.cast(type, hint))
     expected: Any = str if origin is typing.Literal else origin or hint
-    if type(value) is not expected:
-        raise TypeError(f"`{name}` cannot be {value!r:.40}")
-    if origin is list and inner == (int,) and set(map(type, value)) <= {int}:
+
+    def check(value: Any) -> Any:
+        if type(value) is not expected:
+            raise TypeError(f"`{name}` cannot be {value!r:.40}")
         return value
+
     if origin is list:
-        return [_checked(name, inner[0], item) for item in value]
+        item, plain = _check_for(name, inner[0]), {inner[0]} & {int, str}
+        return lambda value: value if set(map(type, check(value))) <= plain else list(map(item, value))
     if origin is dict:
-        return {key: _checked(name, inner[1], item) for key, item in value.items()}
-    return value
+        item = _check_for(name, inner[1])
+        return lambda value: {key: item(each) for key, each in check(value).items()}
+    return check
