@@ -72,6 +72,7 @@ class Attempt:
         self.number = number
         self.path = run.path / f"attempt-{number}"
         self.watch = self.path / "watch"
+        self.hangs = self.path / "hangs"
 
     def file_path(self, kind: FileKind, window: int, rank: int, host: str, suffix: str) -> Path:
         # Traces sit alone in their folder, because HTA reads every JSON file that it finds there.

@@ -36,6 +36,10 @@ class RankPulse:
     window: int | None = None  # that of the latest request it has heard
     window_state: str | None = None  # a WindowState, or `refused`
     ended: bool = False
+    # The latest requests for stacks that it has heard of, has answered, and has ended a step after.
+    heard: int = 0
+    answered: int = 0
+    resumed: int = 0
 
 
 @dataclass
