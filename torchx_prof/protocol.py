@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from torchx_prof import json_lines
 from torchx_prof.rundir import typed
+from torchx_prof.rundir.crash import Crash
 from torchx_prof.rundir.status import FileKind
 from torchx_prof.rundir.step_log import Batch
 
@@ -90,6 +91,20 @@ class Stuck(Event):
 
 class Finished(Event):
     """`after=exit`: the last window is closed, and the agent waits for `Release`."""
+
+
+@dataclass
+class CollectiveTimeout(Event):
+    """The shortest of the process's groups. A rank that waits this long is ended by torch."""
+
+    seconds: int
+
+
+@dataclass
+class Crashed(Event):
+    """The process is ending with an exception or a code other than 0."""
+
+    crash: Crash
 
 
 @dataclass
@@ -208,10 +223,7 @@ _EVENTS, _ORDERS = _kinds(Event), _kinds(Order)
 
 def _build(kind: type[_Message] | None, fields: object) -> _Message | None:
     """None for what is not a message of ours."""
-    try:
-        return None if kind is None else typed.from_json(kind, fields)
-    except TypeError:
-        return None
+    return None if kind is None else typed.or_none(kind, fields)
 
 
 def encode_event(event: Event) -> list[bytes]:

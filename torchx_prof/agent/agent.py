@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchx_prof import protocol
-from torchx_prof.agent import gpu
+from torchx_prof.agent import gpu, process_groups
 from torchx_prof.agent.backends.backend import Backend, End
 from torchx_prof.agent.channel import Channel
 from torchx_prof.agent.config import AgentConfig, launched_as
@@ -66,6 +66,14 @@ class Agent:
         self._program_counts = False
         self._update_was_graphed = False
         self._ended = False
+
+    @property
+    def training_thread(self) -> int | None:
+        return self._log.thread if self._log else None
+
+    @property
+    def idle_ns(self) -> int | None:
+        return self._log.idle_ns if self._log else None
 
     def built(self, optimizer: Any) -> None:
         try:
@@ -146,7 +154,12 @@ class Agent:
     def _start_log(self) -> StepLogger:
         from torchx_prof.agent.watch.step_logger import StepLogger
 
+        self._tell_collective_timeout()
         return StepLogger(self.channel, lambda: (launched_as(self.config) or self.config).rank)
+
+    def _tell_collective_timeout(self) -> None:
+        if self.config.watch and (seconds := process_groups.shortest_timeout_s()):
+            self.channel.send(protocol.CollectiveTimeout(seconds))
 
     def _count_from(self, first: int) -> None:
         self.counter.first = self.counter.step = first
@@ -210,6 +223,7 @@ class Agent:
         if self._first_step_ended is not None:
             self._first_step_ended()
             self._first_step_ended = None
+            self._tell_collective_timeout()
         if self._log is not None:
             self._log.flush()
         if not self.recorder.recording:

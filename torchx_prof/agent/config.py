@@ -41,14 +41,18 @@ class Identity(NamedTuple):
     world_size: int
 
 
-def launched_as(config: AgentConfig) -> Identity | None:
-    """The rank that a launcher inside the task gave this process. None where there is no launcher."""
+def launched_as(config: AgentConfig, trains: bool = True) -> Identity | None:
+    """The rank that a launcher inside the task gave this process. None where there is no launcher.
+
+    A process that is not known to train may be the launcher itself.
+    """
     given = Identity(*(config.given_identity or (config.rank, config.world_size)))
     found = inherited = Identity(_number("RANK", given.rank), _number("WORLD_SIZE", given.world_size))
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         found = Identity(distributed.get_rank(), distributed.get_world_size())
-    return found if config.launcher or inherited != given or found.world_size > given.world_size else None
+    renumbered = inherited != given or found.world_size > given.world_size
+    return found if renumbered or (config.launcher and trains) else None
 
 
 def _number(name: str, default: int) -> int:

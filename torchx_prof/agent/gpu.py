@@ -7,6 +7,8 @@ import sys
 import time
 from typing import Any
 
+from torchx_prof.rundir.crash import Allocator
+
 _DRAIN_LIMIT_S = 2.0
 # As an index, it leaves the current device as it is.
 _CURRENT = -1
@@ -78,3 +80,14 @@ def used_devices() -> list[int]:
     if not hasattr(native, "_cuda_hasPrimaryContext"):
         return [_CURRENT]
     return [index for index in range(native._cuda_getDeviceCount()) if native._cuda_hasPrimaryContext(index)]
+
+
+def allocator_figures(index: int) -> Allocator:
+    """The caching allocator's own counts. An allocator that the program has plugged in raises."""
+    cuda = sys.modules["torch.cuda"]
+    device = cuda.current_device() if index == _CURRENT else index
+    counts = cuda.memory_stats_as_nested_dict(device)
+    allocated, reserved = (counts[f"{name}_bytes"]["all"] for name in ("allocated", "reserved"))
+    total = cuda.get_device_properties(device).total_memory
+    retries = counts.get("num_alloc_retries", 0)
+    return Allocator(device, allocated["current"], reserved["current"], allocated["peak"], total, retries)

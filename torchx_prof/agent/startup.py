@@ -6,6 +6,7 @@ Until its first step has ended it may still be a launcher, so its children are a
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import sys
@@ -15,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 from torchx_prof.agent.backends import nsys_attachment
 from torchx_prof.agent.config import CONFIG_VARIABLE, AgentConfig
 from torchx_prof.agent.hooks.imports import after_import
+from torchx_prof.agent.last_words import LastWords
+from torchx_prof.agent.watch import responder
 from torchx_prof.terminal import say
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ def arm(home: str) -> None:
         process = Process(os.environ[CONFIG_VARIABLE], home)
         after_import("torch", process.torch_imported)
         nsys_attachment.protect()
+        process.watch_from_the_start()
         # Imported now, so that the program's `step()` and `range()` work even if scratch is deleted.
         __import__("torchx_prof.agent.api")
 
@@ -47,6 +51,8 @@ class Process:
         self._may_take = True
         self._trains = False
         self._watching_exit = False
+        self._responder: responder.Responder | None = None
+        self._last_words: LastWords | None = None
 
     @property
     def config(self) -> AgentConfig:
@@ -56,6 +62,14 @@ class Process:
             fields = json.loads(self._config_text).items()
             self._config = AgentConfig(**{k: v for k, v in fields if k in AgentConfig._fields})
         return self._config
+
+    def watch_from_the_start(self) -> None:
+        """A rank may hang or fail before it has imported torch."""
+        self._last_words = last_words = LastWords(self.config)
+        atexit.register(lambda: None if self._watching_exit else last_words.tell(None))
+        if self.config.watch:
+            self._responder = responder.Responder(self._answer)
+            self._responder.install()
 
     def torch_imported(self, torch: Any) -> None:
         try:
@@ -129,6 +143,15 @@ class Process:
         nsys_attachment.keep_nsys_out_of_children()
         self.agent = Agent(self.config, self._disarm_children)
         self._watch_exit()
+        if self._responder is not None:
+            self._responder.start()
+
+    def _answer(self, question: int, main_thread: int) -> bytes:
+        from torchx_prof.agent.watch import answers
+
+        if question == responder.ASK_RECORD:
+            return answers.flight_record()
+        return answers.stacks(self.config, self.agent, main_thread)
 
     def _watch_exit(self) -> None:
         from torchx_prof.agent.hooks import endings
@@ -136,6 +159,8 @@ class Process:
         if not self._watching_exit:
             self._watching_exit = True
             endings.watch(self._ends)
+            if self._last_words is not None:
+                endings.watch_failing_exits(self._last_words.exits)
             os.register_at_fork(after_in_child=self._forked)
 
     def _disarm_children(self) -> None:
@@ -154,11 +179,16 @@ class Process:
 
     def _forked(self) -> None:
         agent, self.agent = self.agent, None
+        if self._last_words is not None:
+            self._last_words.forget()
         if agent is not None:
             agent.disown()
             self._may_take = self.config.launcher or not self._trains
 
     def _ends(self, exception: str | None, code: int | None) -> None:
+        # First, since closing a window frees memory and takes time.
+        if self._last_words is not None and code != 0:
+            self._last_words.tell(self.agent)
         # The command itself, unlike its helpers, tells how it ended even if it never trained.
         is_command = os.getpid() == os.getpgrp() and not (self.config.launcher or nsys_attachment.forked())
         # nsys has been recording all along under `all`, and only an agent can save that.

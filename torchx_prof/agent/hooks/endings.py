@@ -10,6 +10,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
+from typing import Any
 
 from torchx_prof import protocol
 from torchx_prof.agent import gpu
@@ -44,6 +46,21 @@ def watch(process_ends: Callable[[str | None, int | None], None]) -> None:
     exit_at_once.__module__ = "os"
     atexit.register(at_exit)
     os._exit = exit_at_once  # type: ignore[assignment]
+
+
+def watch_failing_exits(exits: Callable[[FrameType], None]) -> None:
+    """Call `exits(the caller's frame)` for an exit that means failure. No exit handler can see its code."""
+
+    def telling(real_exit: Any) -> Any:
+        @functools.wraps(real_exit)
+        def exit_and_tell(*args: Any, **kwargs: Any) -> None:
+            if [*args, *kwargs.values()] not in ([], [None], [0]):
+                exits(sys._getframe(1))
+            real_exit(*args, **kwargs)
+
+        return exit_and_tell
+
+    sys.exit, os._exit = telling(sys.exit), telling(os._exit)
 
 
 def when_this_thread_ends(callback: Callable[[], None]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 
 from torchx_prof.agent import gpu
@@ -44,17 +43,8 @@ def _numbers(path: str, count: int) -> list[int]:
 
 
 def _fullest_gpu() -> tuple[int, int, int]:
-    """The caching allocator's own counts."""
-    cuda, found = sys.modules["torch.cuda"], [(0, 0, 0)]
     try:
-        for index in gpu.used_devices():
-            device = cuda.current_device() if index < 0 else index
-            counts = cuda.memory_stats_as_nested_dict(device)
-            allocated, reserved = (
-                counts[f"{name}_bytes"]["all"]["current"] for name in ("allocated", "reserved")
-            )
-            found.append((allocated, reserved, cuda.get_device_properties(device).total_memory))
-    except (RuntimeError, KeyError, AssertionError):
-        # An allocator that the program has plugged in keeps no counts.
-        pass
-    return max(found)
+        found = map(gpu.allocator_figures, gpu.used_devices())
+        return max((each.allocated_bytes, each.reserved_bytes, each.total_bytes) for each in found)
+    except (RuntimeError, KeyError, AssertionError, ValueError):
+        return 0, 0, 0

@@ -67,6 +67,16 @@ class StepLogger:
         except Exception as error:
             self._fail(error)
 
+    @property
+    def thread(self) -> int:
+        """The one that trains."""
+        return self._timers.thread
+
+    @property
+    def idle_ns(self) -> int | None:
+        """Since the last step ended."""
+        return monotonic_ns() - self._began if self._steps and not self._off else None
+
     def step_is_profiled(self) -> None:
         """The step now running has the profiler's cost in it."""
         if self._kind == USUAL:
