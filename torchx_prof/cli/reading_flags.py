@@ -20,7 +20,12 @@ _MAX_DEFAULT_JOBS = 8
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
     kinds = ".nsys-rep, .sqlite or .json[.gz]"
-    parser.add_argument("paths", nargs="+", metavar="PATH", help=f"a run folder, or {kinds} files or folders")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help=f"a run folder, or {kinds} files, Flight Recorder dumps or folders of them",
+    )
 
 
 def row_count(text: str) -> int:
@@ -56,7 +61,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 def load(paths: list[str], args: argparse.Namespace) -> Report:
     # No linear algebra is done, and a thread per core is slow to start, or refused, on a login node.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with _collector_paused(), progress_bar("Reading") as progress:
+    with collector_paused(), progress_bar("Reading") as progress:
         from torchx_prof.report.api import load_report
 
         return load_report(
@@ -72,7 +77,7 @@ def load(paths: list[str], args: argparse.Namespace) -> Report:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Loading makes many objects and no cycles, so collections would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from torchx_prof.analysis.blame.analysis import JobAnalysis
 from torchx_prof.analysis.blame.stragglers import Straggler
 from torchx_prof.analysis.findings.diagnose import find_findings, ranked
+from torchx_prof.analysis.findings.endings import FirstFailure, Pause, failure_finding, hang_finding
 from torchx_prof.analysis.findings.finding import Finding
 from torchx_prof.analysis.findings.odd_steps import differing_windows, slowdown
 from torchx_prof.analysis.history.analysis import HistoryAnalysis, HistoryEntry, SavedWindow
@@ -22,6 +23,7 @@ from torchx_prof.analysis.job.tables import JobAverage, RankEntry, job_averages,
 from torchx_prof.analysis.replay.clocks import Clocks
 from torchx_prof.errors import BadInput
 from torchx_prof.report import wording
+from torchx_prof.rundir.hangs import Hang
 from torchx_prof.summary.model import StepCost, WindowSummary
 
 BREAKDOWN = {
@@ -47,6 +49,10 @@ class LoadedJob:
     history: History | None = None
     lacks_history: bool = False  # it was looked for
     whole_run: bool = True  # and not one window that was chosen
+    hang: Hang | None = None
+    failure: FirstFailure | None = None
+    pauses: list[Pause] = field(default_factory=list)  # those that were taken for hangs while they lasted
+    dump_count: int = 0  # of Flight Recorders
 
 
 class WindowEntry(Struct):
@@ -91,6 +97,12 @@ class ReportModel:
             self.history = logged.entry
             self.findings = logged.with_findings(self.findings, loaded.whole_run)
             self.notes += logged.notes
+        self.hang, self.failure, self.pauses = loaded.hang, loaded.failure, loaded.pauses
+        if self.failure is not None:
+            self.findings = [failure_finding(self.failure), *self.findings]
+        if self.hang is not None:
+            self.findings = [hang_finding(self.hang), *self.findings]
+        self.notes[:0] = wording.of_pauses(self.pauses)
 
     def _part(self, index: int) -> ReportModel:
         """The report on one window."""
@@ -177,6 +189,8 @@ class ReportModel:
     def verdict(self) -> str:
         if self.findings:
             return self.findings[0].text
+        if not self.job.steady and self.loaded.dump_count:
+            return "The dumps show no hang: no rank has a collective unfinished."
         if not self.job.steady and self.history and self.history.median_step_ns and self.loaded.whole_run:
             assert self.loaded.history is not None
             return wording.of_step_log(self.history, self.loaded.history.judged, self.loaded.running)
@@ -186,7 +200,7 @@ class ReportModel:
     @property
     def scope(self) -> str:
         """What the figures rest on."""
-        return wording.scope(self.job, self.steps_used, self.steps_left_out)
+        return wording.scope(self.job, self.steps_used, self.steps_left_out, self.loaded.dump_count)
 
     def problems(self) -> list[str]:
         """Ranks that are not complete, with those that share a reason on one line."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from torchx_prof.analysis.blame.analysis import JobAnalysis, per_rank
 from torchx_prof.analysis.blame.stragglers import MIN_STEPS
+from torchx_prof.analysis.findings.endings import Pause
 from torchx_prof.analysis.history.analysis import HistoryEntry
 from torchx_prof.analysis.job.model import JobSummary
 from torchx_prof.analysis.job.tables import JobAverage
@@ -64,11 +65,21 @@ def of_step_log(history: HistoryEntry, judged: bool, running: bool) -> str:
     return f"{text} {how} a window{', which' * running} shows where a step's time goes."
 
 
-def scope(job: JobSummary, steps_used: list[int], steps_left_out: list[int]) -> str:
+def of_pauses(pauses: list[Pause]) -> list[str]:
+    """Every checkpoint may be one, so only the longest is spelled out."""
+    if not pauses:
+        return []
+    longest = max(pauses, key=lambda pause: pause.duration_ns or 0)
+    return [longest.text + (f" That is the longest of {len(pauses):,} pauses." if pauses[1:] else "")]
+
+
+def scope(job: JobSummary, steps_used: list[int], steps_left_out: list[int], dumps: int = 0) -> str:
     ranks = [rank for rank in job.ranks if rank.rank is not None]
     hosts = {rank.host for rank in ranks if rank.host}
     words = [plural(len(ranks), "rank") + (f" on {plural(len(hosts), 'host')}" if hosts else "")]
     words += sorted({"nsys" if w.source == "nsys" else "torch.profiler" for r in ranks for w in r.windows})
+    if dumps:
+        words.append(plural(dumps, "Flight Recorder dump"))
     if steps_used:
         words.append(number_list("step", steps_used))
     if steps_left_out:

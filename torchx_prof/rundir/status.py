@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from torchx_prof.rundir import typed
+from torchx_prof.rundir.crash import Crash
 
 Status = Literal["complete", "partial", "empty", "missing", "unreadable", "not_profiled", "pending"]
 State = Literal["waiting", "running", "saving", "ended"]
@@ -78,6 +79,9 @@ class RankStatus:
     process: str | None = None
     # Where the command started the training processes: the rank that it gave each, by process id.
     launched_ranks: dict[str, int] = field(default_factory=dict)
+    # When the program ended, and how, if it died of its own accord or raised before it was ended.
+    ended_ns: int | None = None
+    crash: Crash | None = None
 
     def abandoned(self, cause: str | None) -> RankStatus:
         """This status, for a rank whose job is over though it never said so."""

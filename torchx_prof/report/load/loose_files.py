@@ -1,4 +1,4 @@
-"""Turns anybody's trace files, and folders of them, into ranks."""
+"""Turns anybody's trace files and Flight Recorder dumps, and folders of them, into ranks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.units import plural
+from torchx_prof.report.load.dumps import add_dumps, find_dumps
 from torchx_prof.report.load.rank_numbers import Member, number_ranks
 from torchx_prof.report.load.reading import Reader, add_problem, add_window, review_readings
 from torchx_prof.report.load.recordings import Recording, find_recordings
@@ -15,9 +16,11 @@ from torchx_prof.report.model import LoadedJob
 
 
 def load_files(paths: list[Path], reader: Reader, window: int | None = None) -> LoadedJob:
-    recordings = find_recordings(paths)
+    dumps = find_dumps(paths)
+    recordings = find_recordings(paths, set(dumps))
     readings = _read(recordings, reader)
-    loaded = LoadedJob(paths[0].resolve().name if len(paths) == 1 else plural(len(recordings), "file"), [])
+    count = len(recordings) + len(dumps)
+    loaded = LoadedJob(paths[0].resolve().name if len(paths) == 1 else plural(count, "file"), [])
     loaded.notes += review_readings(readings, reader.options)
     for recording, reading in zip(recordings, readings, strict=True):
         # A summary may have a trace's name.
@@ -37,6 +40,8 @@ def load_files(paths: list[Path], reader: Reader, window: int | None = None) -> 
     world_size = max((each.world_size or 0 for reading in readings for each in reading.windows), default=0)
     if world_size > len(ranks):
         loaded.notes.append(f"The job had {world_size:,} ranks, and these files hold {len(ranks):,}.")
+    if dumps:
+        add_dumps(loaded, dumps)
     return loaded
 
 

@@ -11,7 +11,7 @@ from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.report.load.window_numbers import overlap, step_numbers
 from torchx_prof.summary.model import WindowSummary
 
-_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
+RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local.)rank[-_.]?(\d{1,7})(?!\d)", re.IGNORECASE)
 # `tensorboard_trace_handler` names each window's file for the worker and the time.
 _WORKER_IN_NAME = re.compile(r"(.+)\.\d{10,}\.pt\.trace\.json(?:\.gz)?")
 
@@ -56,7 +56,7 @@ def _claimed_ranks(reading: Reading) -> list[int | None]:
     stated = [window.rank for window in reading.windows]
     if stated and None not in stated and len(set(stated)) == len(stated):
         return stated
-    in_name = _RANK_IN_NAME.search(reading.path.name) or _RANK_IN_NAME.fullmatch(reading.path.parent.name)
+    in_name = RANK_IN_NAME.search(reading.path.name) or RANK_IN_NAME.fullmatch(reading.path.parent.name)
     first = stated[0] if stated and stated[0] is not None else int(in_name[1]) if in_name else None
     # Several processes in a file are the local ranks of one launcher, and the number is the launcher's.
     count = max(len(stated), 1)

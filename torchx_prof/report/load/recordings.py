@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,9 +51,10 @@ def place_in_run(path: Path) -> PlaceInRun | None:
     return None
 
 
-def find_recordings(paths: list[Path]) -> list[Recording]:
-    found = [file for path in paths for file in (_files_in(path) if path.is_dir() else [path])]
-    found = list({os.path.realpath(file): file for file in found}.values())
+def find_recordings(paths: list[Path], dumps: Collection[Path] = ()) -> list[Recording]:
+    """`dumps` are the Flight Recorder's files among them."""
+    found = [file for path in paths for file in (_files_in(path, dumps) if path.is_dir() else [path])]
+    found = list({os.path.realpath(file): file for file in found if file not in dumps}.values())
     alike: dict[tuple[str, str], list[Path]] = defaultdict(list)
     for file in [file for file in found if not _SIDE_FILE.fullmatch(file.name)] or found:
         # A run keeps a window's traces and their summaries in two folders.
@@ -80,7 +82,7 @@ def _recordings(files: list[Path]) -> list[Recording]:
     return [*(Recording(trace=file) for file in traces), *(Recording(summary=file) for file in summaries)]
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, dumps: Collection[Path]) -> list[Path]:
     found = []
     for parent, folders, names in os.walk(folder):
         if RunDir(parent).holds_run():
@@ -93,8 +95,11 @@ def _files_in(folder: Path) -> list[Path]:
         found += [
             Path(parent, name) for name in names if name.endswith(_SUFFIXES) and not name.startswith(".")
         ]
-    if not found:
-        raise BadInput(f"{folder} holds no {', '.join(_SUFFIXES)} files. Give a run folder or trace files.")
+    if not found and not any(dump.is_relative_to(folder) for dump in dumps):
+        raise BadInput(
+            f"{folder} holds no {', '.join(_SUFFIXES)} files, and no Flight Recorder dump. "
+            "Give a run folder or trace files."
+        )
     return sorted(found, key=_natural_order)
 
 

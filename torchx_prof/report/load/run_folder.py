@@ -10,11 +10,13 @@ from pathlib import Path
 from torchx_prof.analysis.job.model import Rank
 from torchx_prof.analysis.rank.metrics import summarise_samples
 from torchx_prof.errors import BadInput
+from torchx_prof.report.load.endings import add_endings
 from torchx_prof.report.load.reading import Reader, add_problem, add_window, review_readings
 from torchx_prof.report.load.step_logs import has_steps, load_history
 from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.report.load.window_numbers import check_window
 from torchx_prof.report.model import LoadedJob
+from torchx_prof.rundir import hangs
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
 from torchx_prof.summary.model import WindowSummary
@@ -54,7 +56,9 @@ def load_run(
     else:
         loaded.notes.append("The step log is left out here. `torchx-prof report` reads it.")
     loaded.whole_run = index is None
-    if index is not None:
+    if index is None:
+        add_endings(loaded, run.attempt(attempt), statuses)
+    else:
         check_window(index, {window.index for status in statuses for window in status.windows}, loaded.name)
         statuses = [_of_window(status, index) for status in statuses]
     reread = bool(reader.options.needs_traces)
@@ -105,7 +109,8 @@ def _choose_attempt(
         )
         # A job that plans no window has all that it was asked for in its step log.
         logged = index is None and run.plans_no_window and has_steps(run.attempt(number))
-        if logged or any(window.files and window.status != "empty" for window in windows):
+        hangs_now = index is None and number == numbers[-1] and hangs.lasting(run.attempt(number))
+        if logged or hangs_now or any(window.files and window.status != "empty" for window in windows):
             lacking = "no data" if index is None else f"no data of window {index}"
             if index is None and number != numbers[-1] and has_steps(run.attempt(numbers[-1])):
                 lacking = "only its step log"

@@ -14,7 +14,13 @@ from torchx_prof.analysis.units import duration
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.json_documents import encode_json
 from torchx_prof.report.render.output import writing
-from torchx_prof.report.render.sentences import history_line, saving_words, step_line, window_lines
+from torchx_prof.report.render.sentences import (
+    ending_lines,
+    history_line,
+    saving_words,
+    step_line,
+    window_lines,
+)
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.rank_step import RankStep
@@ -25,6 +31,7 @@ _MAX_ROWS = 2000
 _MAX_HEAT_CELLS = 100_000
 _MAX_METRIC_SERIES = 256
 _MAX_WINDOWS = 16
+_MAX_STACKS = 64
 _SCRIPTS = ("common.js", "ranks.js", "charts.js", "tables.js")
 
 
@@ -39,6 +46,8 @@ def write_html(report: ReportModel, path: Path) -> None:
     page = environment.from_string(asset("page.html")).render(
         report=report,
         figures=filter(None, [*window_lines(report)[:_MAX_WINDOWS], history_line(report), step_line(report)]),
+        stacks=ending_lines(report, full=False),
+        all_stacks=ending_lines(report, full=True, most_groups=_MAX_STACKS),
         style=Markup(asset("page.css")),
         script=Markup("\n".join(map(asset, _SCRIPTS))),
         # Without `<`, no name can end the element that holds the data.

@@ -38,6 +38,9 @@ def report_document(report: ReportModel) -> dict[str, Any]:
         },
         "windows": report.windows,
         "history": report.history,
+        "hang": report.hang,
+        "failure": report.failure,
+        "pauses": report.pauses,
         "ranks": report.ranks,
         "tensor_stats": report.tensor_stats,
     }

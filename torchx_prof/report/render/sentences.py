@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from torchx_prof.analysis.hang.stack_text import stack_lines
 from torchx_prof.analysis.units import duration, number_list, percent, plural
+from torchx_prof.rundir.hangs import StackGroup
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.findings.finding import Finding
@@ -21,6 +23,17 @@ def saving_words(finding: Finding) -> str:
     if saves < 0.01 * finding.lost_ns_per_step:
         return " Mending this alone saves nothing."
     return f" Mending this alone saves {duration(saves)}."
+
+
+def ending_lines(report: ReportModel, full: bool, most_groups: int | None = None) -> list[str]:
+    """The stacks of a hang, or that of the first failure."""
+    if report.hang is not None:
+        return list(stack_lines(report.hang.groups, full, most_groups))
+    if (failure := report.failure) is None or not failure.stack:
+        return []
+    group = StackGroup([failure.rank], failure.stack, hosts=list(filter(None, [failure.host])))
+    group.remark = failure.exception or "exit"
+    return list(stack_lines([group], full))
 
 
 def step_line(report: ReportModel) -> str | None:

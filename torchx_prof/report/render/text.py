@@ -14,7 +14,13 @@ from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import duration, percent, plural
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, plain, safe, table
-from torchx_prof.report.render.sentences import history_line, saving_words, step_line, window_lines
+from torchx_prof.report.render.sentences import (
+    ending_lines,
+    history_line,
+    saving_words,
+    step_line,
+    window_lines,
+)
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.findings.finding import Finding
@@ -51,6 +57,9 @@ def render(report: ReportModel, *, rows: int | None = None, full: bool = False) 
         yield safe(f"  {finding.advice}{saving_words(finding)}", "dim")
     if rest := report.findings[len(findings) :]:
         yield safe("Also: " + ", ".join(map(_in_brief, rest)))
+    if stacks := ending_lines(report, full):
+        yield BLANK
+        yield from map(safe, stacks)
     yield BLANK
     yield safe(f"{report.name}: {report.scope}")
     yield from _lines(report.problems(), "yellow", full)
