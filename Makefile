@@ -33,8 +33,9 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 # What cannot be had makes its tests skip, each with the command that would get it.
-tools: nsys
+tools: nsys | $(BIN)/pip
 	-scripts/get-debs.sh $(DEBS)
+	-test -d .tools/py-spy || $(BIN)/pip install --quiet --target .tools/py-spy py-spy
 
 nsys:
 	-scripts/get-nsys.sh 2026.1

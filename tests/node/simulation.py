@@ -9,6 +9,7 @@ import io
 import json
 import os
 import signal
+from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ from torchx_prof.node.capture.capture import Capture
 from torchx_prof.node.capture.nsys_backend import NsysNodeBackend
 from torchx_prof.node.capture.save_queue import SaveOrder, SaveQueue
 from torchx_prof.node.capture.state import CaptureState
+from torchx_prof.node.hang.hang_watch import HangWatch
 from torchx_prof.node.supervisor import Supervisor
 from torchx_prof.node.task import Task
 from torchx_prof.node.watch.exchange import NodeExchange
@@ -29,6 +31,7 @@ from torchx_prof.node.watch.relay import Relay
 from torchx_prof.node.watch.watch import Watch
 from torchx_prof.plan.nsys_flags import RANGE_END, nsys_flags
 from torchx_prof.rundir import claim
+from torchx_prof.rundir.evidence import RankEvidence
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
 from torchx_prof.rundir.manifest import new_manifest
@@ -40,7 +43,7 @@ class FakeProgram:
 
     def __init__(self):
         self.agents, self.signals, self.waitable = [], [], []
-        self.returncode = self.error = None
+        self.returncode = self.error = self.pid = None
         self.started = True
         self.keeper_was_killed = self.released = self.killed = False
         self.blocked = False  # in a collective, where no Python runs
@@ -176,6 +179,29 @@ class FakeChildren:
         pass
 
 
+class FakeHangTools:
+    """Writes down what it is asked. An inquiry ends when the test sets its result."""
+
+    def __init__(self):
+        self.stalls, self.orders, self.inquiries, self.pauses = [], [], [], []
+
+    def record_pause(self, request, lasted_s):
+        self.pauses.append((request, lasted_s))
+
+    def examine(self, stall):
+        self.stalls.append(stall)
+        (future := Future()).set_result([RankEvidence(0, "running", stack=["train.py:1 in <module>"])])
+        return future
+
+    def inquire(self, order):
+        self.orders.append(order)
+        self.inquiries.append(Future())
+        return self.inquiries[-1]
+
+    def close(self):
+        pass
+
+
 class FakeSignals:
     def __init__(self, clock):
         self._clock = clock
@@ -202,7 +228,7 @@ class SimulatedRank:
             *("nsys", {}, False, 0, None, processes > 1),
             speaks_for_job=speaks,
         )
-        self.relay = None
+        self.relay, self.hang_tools = None, FakeHangTools()
         self.supervisor = Supervisor(
             task, self.children, self.program, self._signals, self.clock, self._capture, self._watch
         )
@@ -225,10 +251,11 @@ class SimulatedRank:
         self.capture = Capture(task, record, self.scratch, state, backend, saves, None)
         return self.capture
 
-    def _watch(self, task, capture, record, clock, profiled):
+    def _watch(self, task, capture, program, record, clock, profiled):
         """With no thread: `poll` does the relay's work."""
         self.relay = Relay(NodeExchange(capture.node_scratch, task.attempt, 0, "host", clock))
-        return Watch(task, capture, record, self.relay, clock, profiled)
+        hangs = HangWatch(task, capture, self.hang_tools, clock)
+        return Watch(task, capture, record, self.relay, hangs, clock, profiled)
 
     def _start_agent(self, pid):
         def closed(window, steps):

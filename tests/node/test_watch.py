@@ -14,7 +14,7 @@ from torchx_prof.host.memory import job_memory_limit
 from torchx_prof.node.watch import thinning
 from torchx_prof.node.watch.exchange import NodeExchange
 from torchx_prof.report.load.step_logs import load_history
-from torchx_prof.rundir import claim, pulse, window_request
+from torchx_prof.rundir import claim, mailbox, pulse, window_request
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
 from torchx_prof.rundir.manifest import new_manifest
@@ -59,11 +59,11 @@ class Node:
 def test_a_node_writes_and_polls_every_three_seconds_however_many_ranks_it_has(tmp_path, monkeypatch, ranks):
     node, calls = Node(tmp_path, ranks), []
     node.train(10)
-    for module, name in ((os, "pwrite"), (window_request, "latest_request")):
+    for module, name in ((os, "pwrite"), (mailbox, "read")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, f=real: calls.append(f.__name__) or f(*args))
     node.train(60)
-    assert (calls.count("pwrite"), calls.count("latest_request")) == (20, 20)
+    assert (calls.count("pwrite"), calls.count("read")) == (20, 20)
     assert sorted(os.listdir(node.attempt.watch)) == ["rank0.host.pulse", "rank0.host.steps.jsonl", "request"]
 
 
@@ -144,7 +144,7 @@ def test_of_many_requests_at_once_one_is_taken(tmp_path):
 
 def test_a_request_whose_maker_died_does_not_block_later_ones(tmp_path):
     window_request.post(tmp_path, range(20, 25), "requested", 0, step_now=10)
-    (tmp_path / window_request.MAILBOX).write_bytes(b"")
+    (tmp_path / mailbox.NAME).write_bytes(b"")
     assert window_request.post(tmp_path, range(40, 45), "requested", 0, step_now=30).window == 1
 
 

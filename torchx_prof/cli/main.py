@@ -14,11 +14,12 @@ from torchx_prof.terminal import say
 
 # Each is a module here with add_arguments(parser) and run(args) -> exit code. Only the chosen one is loaded.
 COMMANDS = {
-    "report": "summarise a run folder or trace files, and say why the job is slow",
+    "report": "say why a job is slow, hangs or died, from its run folder, traces or Flight Recorder dumps",
     "diff": "compare two runs",
     "timeline": "put all ranks on one clock, for Perfetto",
     "status": "show each rank's state, while the job runs and after",
     "capture": "record the next steps of a running job, and report on them",
+    "stacks": "show every rank's Python stack now, with equal stacks grouped",
     "doctor": "check what works on this machine",
     "config": "show each resolved option and its source",
     "exec": "profile one rank of a hand-written srun or torchrun line",

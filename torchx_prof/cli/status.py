@@ -33,12 +33,12 @@ def run(args: argparse.Namespace) -> int:
     status = _follow(job, args) if args.follow else job.status(args.attempt)
     print(_text(job, status, args))
     whole = all(rank.status in ("complete", "not_profiled") for rank in status.ranks)
-    return 1 if status.ended and not (whole and status.state == "SUCCEEDED") else 0
+    return 1 if status.hung or (status.ended and not (whole and status.state == "SUCCEEDED")) else 0
 
 
 def _text(job: Job, status: JobStatus, args: argparse.Namespace) -> str:
     if args.json:
-        document = {"format": 1, "id": job.id, **dataclasses.asdict(status)}
+        document = {"format": 1, "id": job.id, **dataclasses.asdict(status), "hung": status.hung}
         return json.dumps(document, indent=None if args.follow else 1)
     return printable("\n".join(_lines(job, status, args.all)))
 
@@ -51,7 +51,9 @@ def _follow(job: Job, args: argparse.Namespace) -> JobStatus:
     if args.json or not sys.stdout.isatty():
         for status in _until_ended(job, args.attempt):
             if not status.ended:
-                brief = printable(", ".join(map(str, filter(None, [status, status.progress]))))
+                brief = printable(
+                    ", ".join(map(str, filter(None, [status, status.progress, _verdict(status)])))
+                )
                 print(_text(job, status, args) if args.json else brief, flush=True)
         return status
     with Live(auto_refresh=False, transient=True) as screen:
@@ -76,13 +78,14 @@ def _lines(job: Job, status: JobStatus, every_rank: bool) -> Iterator[str]:
     yield f"job {job.id}{f', attempt {status.attempt}' if status.attempt else ''}: {status}"
     if status.progress:
         yield str(status.progress)
+    yield from filter(None, [_verdict(status)])
     alike: dict[object, list[RankStatus]] = {}
     for rank in status.ranks:
         separate = every_rank or len(status.ranks) <= _ONE_BY_ONE
         alike.setdefault(rank.rank if separate else (rank.state, rank.exit_code, rank.status), []).append(
             rank
         )
-    rows = [_HEADINGS, *map(_row, alike.values())]
+    rows = [_HEADINGS, *(_row(ranks, status.hung) for ranks in alike.values())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
@@ -95,6 +98,10 @@ def _lines(job: Job, status: JobStatus, every_rank: bool) -> Iterator[str]:
         yield f"rank{'s' * (len(ranks) > 1)} {_some(ranks)}: {text}"
 
 
+def _verdict(status: JobStatus) -> str | None:
+    return status.hang.text if status.hang else None
+
+
 def _metrics(rank: RankStatus) -> str | None:
     source = f"come from {rank.metrics_source}" if rank.metrics_source else "are lost"
     if rank.metrics_reason:
@@ -102,14 +109,14 @@ def _metrics(rank: RankStatus) -> str | None:
     return rank.metrics_source and f"GPU metrics {source}"
 
 
-def _row(ranks: list[RankStatus]) -> tuple[str, ...]:
+def _row(ranks: list[RankStatus], hung: bool) -> tuple[str, ...]:
     first, hosts = ranks[0], {rank.host for rank in ranks}
     seen = sorted({min(rank.steps_seen for rank in ranks), max(rank.steps_seen for rank in ranks)})
     captured = set.intersection(*({step for w in rank.windows for step in w.steps} for rank in ranks))
     return (
         _some([rank.rank for rank in ranks]),
         first.host or "-" if len(hosts) == 1 else f"{len(hosts)} hosts",
-        first.state,
+        "hung" if hung and first.state == "running" else first.state,
         "-" if first.exit_code is None else str(first.exit_code),
         "-" if first.status == "not_profiled" and not seen[-1] else "-".join(map(str, seen)),
         _some(sorted(captured)) or "-",

@@ -23,6 +23,15 @@ def start_shielded(command: list[str], **options: Any) -> subprocess.Popen[bytes
         return subprocess.Popen(command, start_new_session=True, **options)
 
 
+def output_of(command: list[str], limit_s: float) -> bytes:
+    """Raises OSError and TimeoutExpired. A process that is stuck in the kernel is not waited for."""
+    child = start_shielded(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    try:
+        return child.communicate(timeout=limit_s)[0]
+    finally:
+        child.kill()
+
+
 class ChildProcesses:
     def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
         self._children: dict[int, subprocess.Popen[bytes]] = {}

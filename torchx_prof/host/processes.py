@@ -31,15 +31,48 @@ def running_pid(known: str) -> int | None:
     return int(pid) if pid.isdecimal() and identity(int(pid)) == known else None
 
 
-def descendants(zombies: bool = False) -> list[int]:
+def parents_below(root: int, zombies: bool = False) -> dict[int, int]:
+    """The parent of each descendant. A parent comes before its children."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         if fields := _stat(name, zombies):
             children.setdefault(int(fields[1]), []).append(int(name))
-    found = list(children.get(os.getpid(), ()))
-    for pid in found:
-        found += children.get(pid, ())
-    return found
+    found = [(child, root) for child in children.get(root, ())]
+    for pid, _ in found:
+        found += [(child, pid) for child in children.get(pid, ())]
+    return dict(found)
+
+
+def descendants(zombies: bool = False) -> list[int]:
+    return list(parents_below(os.getpid(), zombies))
+
+
+def state_and_cpu_s(pid: int) -> tuple[str, float]:
+    """The kernel's letter for the main thread, and the CPU time of all. No letter once it has ended."""
+    if not (fields := _stat(pid)):
+        return "", 0.0
+    return fields[0].decode(), (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_bytes(pid: int) -> int:
+    fields = _stat(pid)
+    return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if fields else 0
+
+
+def proc_text(pid: int, name: str) -> str:
+    """A file under /proc/PID. Empty where it cannot be read."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def proc_link(pid: int, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
 
 
 def have_zombies() -> bool:
@@ -76,10 +109,7 @@ def arguments_of(pid: int) -> list[bytes]:
 
 
 def name_of(pid: int) -> str:
-    try:
-        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:
-        return ""
+    return os.path.basename(proc_link(pid, "exe"))
 
 
 def send(pids: Iterable[int], number: int) -> None:

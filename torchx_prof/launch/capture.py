@@ -201,7 +201,7 @@ class CaptureClient:
         if progress.since_last_step_s > limit_s:
             raise RunFailed(
                 f"job {self._job.id} has ended no step for {progress.since_last_step_s:,.0f} s, at step "
-                f"{progress.step}. It is hung or in a long pause, {consequence}."
+                f"{progress.step}. It is hung or in a long pause, {consequence}. See `torchx-prof stacks`."
             )
 
     def _await_statuses(self, window: int) -> None:

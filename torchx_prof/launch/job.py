@@ -16,8 +16,9 @@ from torchx_prof.host import processes
 from torchx_prof.host.network import host_name
 from torchx_prof.launch.capture import CaptureClient, CaptureRequest, Tell
 from torchx_prof.launch.progress import Progress, progress_of, with_latest_counts
-from torchx_prof.rundir import outcome, pulse
+from torchx_prof.rundir import hangs, outcome, pulse
 from torchx_prof.rundir.folder import Attempt, RunDir
+from torchx_prof.rundir.hangs import Hang
 from torchx_prof.rundir.held import run_key
 from torchx_prof.rundir.job_record import JobRecord, read_job
 from torchx_prof.rundir.manifest import created_at
@@ -25,6 +26,7 @@ from torchx_prof.rundir.status import RankStatus
 from torchx_prof.rundir.window_request import DEFAULT_STEPS
 
 if TYPE_CHECKING:
+    from torchx_prof.launch.stacks import Stacks
     from torchx_prof.report.api import Report
 
 _ACTIVE = ("PENDING", "RUNNING", "UNKNOWN")
@@ -44,6 +46,12 @@ class JobStatus:
     ranks: list[RankStatus]
     # Of a watched job that runs and has ended a step.
     progress: Progress | None = None
+    # Of a job that hangs now, or did when it ended.
+    hang: Hang | None = None
+
+    @property
+    def hung(self) -> bool:
+        return self.hang is not None
 
     @property
     def ended(self) -> bool:
@@ -51,7 +59,9 @@ class JobStatus:
 
     def __str__(self) -> str:
         code = "" if self.exit_code is None else f", exit code {self.exit_code}"
-        return f"{self.state}{code}" + (f": {self.cause}" if self.cause else "")
+        return f"{self.state}{', hung' * (self.hung and not self.ended)}{code}" + (
+            f": {self.cause}" if self.cause else ""
+        )
 
 
 class Job:
@@ -105,10 +115,13 @@ class Job:
         nodes = pulse.read_pulses(current.watch) if current.number in known else []
         ranks, failure = with_latest_counts(current.statuses(), nodes), outcome.first_failure(current)
         code = outcome.final_exit_code(current)
+        record = hangs.lasting(current, nodes)
+        hang = record.hang if record and record.announced else None
         if not earlier and (state := _active_state(scheduled, code)):
             ranks = [replace(rank, status="pending") if rank.state == "waiting" else rank for rank in ranks]
             progress = None if state == "PENDING" else progress_of(nodes, time.time_ns())
-            return JobStatus(state, None, failure.cause if failure else None, current.number, ranks, progress)
+            cause, hang = failure.cause if failure else None, None if state == "PENDING" else hang
+            return JobStatus(state, None, cause, current.number, ranks, progress, hang)
         if code is None:
             code = failure.exit_code if failure else 0 if scheduled == "COMPLETED" else None
         cause = failure.cause if failure else None
@@ -125,7 +138,7 @@ class Job:
         ranks = [rank if rank.state == "ended" else rank.abandoned(cause) for rank in ranks]
         damage = (f"{path} is damaged" for path in outcome.damaged_files(current))
         cause = "; ".join(filter(None, [cause, *damage])) or None
-        return JobStatus(state, code, cause, current.number, ranks)
+        return JobStatus(state, code, cause, current.number, ranks, hang=hang)
 
     def active_state(self) -> str | None:
         """PENDING, RUNNING or UNKNOWN, and None once the job has ended. It reads no rank's file."""
@@ -237,6 +250,12 @@ class Job:
     def request_capture(self, count: int = DEFAULT_STEPS) -> CaptureRequest:
         """Like `capture`, but it returns the window's number and steps once the job has been asked."""
         return CaptureClient(self).request(count)
+
+    def stacks(self) -> Stacks:
+        """Every rank's Python stack now, with equal stacks grouped. The job trains on."""
+        from torchx_prof.launch.stacks import take_stacks
+
+        return take_stacks(self)
 
     def results(self) -> list[Any]:
         """Wait for a callable, and list each rank's return value. Raises RunFailed if one raised."""

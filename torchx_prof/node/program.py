@@ -96,6 +96,9 @@ class Program:
             self.returncode = code if code is not None or lives else -signal.SIGKILL
 
     def pass_on(self, number: int, group: bool) -> None:
+        if number == signal.SIGTERM and self.pid and self.returncode is None:
+            # As Slurm does: a stopped process would not act on it.
+            processes.send([-self.pid], signal.SIGCONT)
         if self._link is not None and self.waitable:
             with contextlib.suppress(OSError):
                 self._link.sendall(encode(signal=number, group=group))

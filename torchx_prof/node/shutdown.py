@@ -42,6 +42,7 @@ class ShutdownPolicy:
     def __init__(self, task: Task, program: Program, record: RankRecord, clock: Clock) -> None:
         self._clock = clock
         self.cause: str | None = None  # why the program is being ended
+        self.ending_since_ns: int | None = None
         self.interrupted = False  # by a signal from outside
         self.forced_code: int | None = None
         # When we killed it. Its peers fail at once, and may record that before its own end is seen.
@@ -69,6 +70,12 @@ class ShutdownPolicy:
                 number, self._clock.monotonic(), capture.agents.steps_seen if capture else 0
             )
         self._prepare_for(number, capture)
+
+    def cancel(self, cause: str, capture: Capture | None) -> None:
+        """`on_hang=cancel`, where Slurm does not do it."""
+        if self.cause is None and self._program.returncode is None:
+            self.interrupted = True
+            self._terminate(cause, capture)
 
     def pass_on(self, number: int) -> None:
         group = number == signal.SIGINT or (self._task.signals_group and number in signals.ENDING)
@@ -101,7 +108,9 @@ class ShutdownPolicy:
     def peer_failure(self) -> outcome.Failure | None:
         with contextlib.suppress(OSError):
             failure = outcome.first_failure(self._task.attempt.find())
-            return failure if failure and failure.rank != self._task.rank else None
+            # While the program runs, one under this rank's number is the hang watch's.
+            is_own = failure and failure.rank == self._task.rank and self._program.returncode is not None
+            return None if is_own else failure
         return None
 
     def tell_peers(self) -> None:
@@ -127,7 +136,7 @@ class ShutdownPolicy:
 
     def _blame_signal(self, number: int) -> None:
         failure = self.peer_failure()
-        self.interrupted = True
+        self.interrupted, self.ending_since_ns = True, self._clock.time_ns()
         self.cause = failure.cause if failure else signals.meaning(number, self._warned_at is not None)
 
     def _watch_survival(self, received: _Received, capture: Capture | None) -> None:
@@ -148,6 +157,7 @@ class ShutdownPolicy:
 
     def _terminate(self, cause: str, capture: Capture | None, code: int | None = None) -> None:
         self._record.say(f"ending the program: {cause}")
+        self.ending_since_ns = self._clock.time_ns()
         self.cause, self.forced_code, self._kill_at = cause, code, self._clock.monotonic() + _GRACE_S
         self._prepare_for(signal.SIGTERM, capture)
         self.pass_on(signal.SIGTERM)

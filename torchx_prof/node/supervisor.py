@@ -17,6 +17,7 @@ from torchx_prof.node.capture import verdict
 from torchx_prof.node.capture.capture import Capture
 from torchx_prof.node.capture.start import start_capture
 from torchx_prof.node.metrics.gpu_metrics import MetricsRequired
+from torchx_prof.node.post_mortem import PostMortem
 from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord, new_status
 from torchx_prof.node.shutdown import ShutdownPolicy
@@ -72,6 +73,7 @@ class Supervisor:
         self._signals, self._clock, self._start_capture = inbox, clock, capture_starter
         self._record = RankRecord(task.attempt, task.rank, clock)
         self._shutdown = ShutdownPolicy(task, program, self._record, clock)
+        self._post_mortem = PostMortem(task, clock)
         self.exit_code: int | None = None  # the rank's, once the program has ended
         self._capture: Capture | None = None
         self._start_watch = watch_starter
@@ -105,7 +107,9 @@ class Supervisor:
         if self._capture is not None and task.profile.watches:
             with self._isolate_watch_errors():
                 profiled = task.left_out is None and not self._lost
-                self._watch = self._start_watch(task, self._capture, self._record, self._clock, profiled)
+                self._watch = self._start_watch(
+                    task, self._capture, self._program, self._record, self._clock, profiled
+                )
         with self._isolate_profiler_errors():
             self._update_status()
 
@@ -185,7 +189,10 @@ class Supervisor:
 
     def _poll_watch(self) -> bool:
         with self._isolate_watch_errors():
-            return self._watch is not None and self._watch.poll()
+            changed = self._watch is not None and self._watch.poll()
+            if self._watch is not None and (cause := self._watch.hangs.cancel_cause):
+                self._shutdown.cancel(cause, self._capture)
+            return changed
         return True
 
     def _end_watch(self) -> None:
@@ -205,6 +212,7 @@ class Supervisor:
         program.poll()
         with self._isolate_profiler_errors():
             self._children.stalls.look(for_importers=bool(self._capture and self._capture.saving))
+            self._post_mortem.read_memory(program.pid, self._capture.agents if self._capture else None)
             if capture := self._capture:
                 stepped = capture.agents.steps_seen != self._record.status.steps_seen
                 # The node's pulse has every rank's count, at a cost that does not grow with the ranks.
@@ -240,10 +248,21 @@ class Supervisor:
         if self._failed_by_itself and not self._program.error:
             self._pointer_to_log = logs.pointer_to_log()
         status.exit_code, status.ending = code, shutdown.cause or (f"the program {how}" if code else None)
-        status.state = "saving"
+        status.state, status.ended_ns = "saving", ended_ns
         if code:
-            cause = shutdown.cause or f"rank {status.rank} {how}"
-            self._record_failure(outcome.Failure(status.rank, code, ended_ns, cause, shutdown.interrupted))
+            agents = self._capture.agents if self._capture else None
+            since_ns = (shutdown.ending_since_ns or ended_ns) if shutdown.cause else None
+            with self._isolate_profiler_errors():
+                status.crash = self._post_mortem.crash(agents, returned, ended_ns, since_ns)
+            # Slurm may end a rank for a peer's failure while that rank, the cause, is still on its way out.
+            own = status.crash is not None and not status.crash.follows_peer
+            follows_peer = not own and (status.crash is not None or shutdown.peer_failure() is not None)
+            cause = f"rank {status.rank} {how}" if own or not shutdown.cause else shutdown.cause
+            self._record_failure(
+                outcome.Failure(
+                    status.rank, code, ended_ns, cause, shutdown.interrupted and not own, follows_peer
+                )
+            )
         self._update_status()
 
     def _record_failure(self, failure: outcome.Failure) -> None:

@@ -29,6 +29,8 @@ class Profile:
     watch: bool
     slow_trigger: float
     max_captures: int
+    hang_timeout: int
+    on_hang: str
     gpu_metrics: str
     metrics_nodes: Numbers
     trace: list[str]
@@ -128,6 +130,10 @@ class Profile:
                 f"slow_trigger={self.slow_trigger:g} cannot add a window to steps={self.steps!r}. "
                 "Give steps like 10:15, or none."
             )
+        if self.on_hang == "cancel" and not self.watch:
+            raise BadInput("on_hang='cancel' needs the hang watch. Turn `watch` on.")
+        if self.on_hang == "cancel" and not self.hang_timeout:
+            raise BadInput("on_hang='cancel' never acts with hang_timeout=0. Give a timeout, like 300.")
         planned, first = parse_windows(self.steps), self.first_step
         if planned and first != "auto" and planned[-1].stop <= first:
             raise BadInput(

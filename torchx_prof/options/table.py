@@ -34,6 +34,10 @@ OPTIONS = {
     "watch": Option(True, values.switch, "log every step of every rank, and allow captures at any time"),
     "slow_trigger": Option(0, values.factor, "capture a window when steps stay this many times as long"),
     "max_captures": Option(3, values.count, "the most windows that slow_trigger may open"),
+    "hang_timeout": Option(
+        300, values.seconds_or_off, "seconds without a step that count as a hang; 0 is off"
+    ),
+    "on_hang": Option("continue", values.one_of("continue", "cancel"), "after a hang: continue or cancel"),
     "gpu_metrics": Option("auto", values.one_of("auto", "on", "off"), "GPU metrics: auto, on or off"),
     "metrics_nodes": Option("all", values.numbers, "the nodes that collect GPU metrics, like 0,2-3"),
     "trace": Option("cuda,nvtx", values.some_of(*_TRACE_KINDS), "what nsys traces"),

@@ -53,6 +53,12 @@ def seconds(value: object) -> int:
     return int(str(value))
 
 
+def seconds_or_off(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,6}", str(value).strip()):
+        raise ValueError("give a whole number of seconds, from 1 to 999999, or 0 for off")
+    return int(str(value))
+
+
 def count(value: object) -> int:
     if not re.fullmatch(r"[0-9]{1,3}", str(value).strip()):
         raise ValueError("give a whole number from 0 to 999")

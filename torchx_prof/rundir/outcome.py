@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from torchx_prof.rundir.atomic import create_json, read_json, write_json
 from torchx_prof.rundir.folder import Attempt
-from torchx_prof.rundir.typed import from_json
+from torchx_prof.rundir.typed import or_none
 
 _Record = TypeVar("_Record")
 
@@ -19,6 +19,7 @@ class Failure(NamedTuple):
     time_ns: int
     cause: str
     interrupted: bool  # by a signal from outside
+    follows_peer: bool = False  # it only tells of another rank's failure
 
 
 class _End(NamedTuple):
@@ -30,11 +31,11 @@ def first_failure(attempt: Attempt) -> Failure | None:
 
 
 def record_failure(attempt: Attempt, failure: Failure) -> None:
-    """A rank that is slow to exit may be overtaken by a peer that it brought down. The earlier one counts."""
+    """A rank that is slow to exit may be overtaken by a peer that it brought down. The cause counts."""
     path = attempt.path / "failure.json"
     if not create_json(path, failure._asdict()):
         known = first_failure(attempt)
-        if known is None or failure.time_ns < known.time_ns:
+        if known is None or (failure.follows_peer, failure.time_ns) < (known.follows_peer, known.time_ns):
             write_json(path, failure._asdict())
 
 
@@ -55,10 +56,7 @@ def damaged_files(attempt: Attempt) -> list[Path]:
 
 
 def _read(attempt: Attempt, name: str, kind: type[_Record]) -> _Record | None:
-    try:
-        return from_json(kind, read_json(attempt.path / name))
-    except TypeError:
-        return None
+    return or_none(kind, read_json(attempt.path / name))
 
 
 class Barrier:

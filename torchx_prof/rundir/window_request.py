@@ -1,27 +1,19 @@
-"""Asks a running job for a window. `torchx-prof capture` and the job's own trigger both do it this way.
-
-Nodes poll one file that is overwritten in place. NFS checks a file with its server at each open, whereas a
-new name can stay hidden for a minute behind a cached look-up.
-"""
+"""Asks a running job for a window. `torchx-prof capture` and the job's own trigger both do it this way."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from torchx_prof import json_lines
 from torchx_prof.errors import RunFailed
 from torchx_prof.notation import STEP_SPAN, spell_span
-from torchx_prof.rundir import pulse, typed
+from torchx_prof.rundir import mailbox, pulse, typed
 from torchx_prof.rundir.atomic import create_json, read_json
 from torchx_prof.rundir.status import Origin
 
-MAILBOX = "request"
-_SIZE = 256
 DEFAULT_STEPS = 5
 # A node's next poll, an agent's next look for orders, and time for a slow file system.
 _LEAD_S = pulse.INTERVAL_S + 1.0 + 1.5
@@ -57,24 +49,9 @@ class Pace(NamedTuple):
         return math.ceil(seconds / max(self.step_s, 1e-7))
 
 
-def open_mailbox(watch: Path) -> int:
-    """With O_CREAT, an open passes by a cached look-up that found nothing."""
-    mailbox = os.open(watch / MAILBOX, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        os.ftruncate(mailbox, _SIZE)
-    except OSError:
-        os.close(mailbox)
-        raise
-    return mailbox
-
-
 def latest_request(watch: Path) -> WindowRequest | None:
     """Raises OSError."""
-    mailbox = os.open(watch / MAILBOX, os.O_RDONLY)
-    try:
-        return _decoded(json_lines.decode(os.read(mailbox, _SIZE).rstrip(b"\0")))
-    finally:
-        os.close(mailbox)
+    return typed.or_none(WindowRequest, mailbox.read(watch)[mailbox.WINDOW])
 
 
 def choose_steps(pace: Pace, count: int, planned: list[range], exits: bool) -> tuple[range, int | None]:
@@ -100,7 +77,7 @@ def choose_steps(pace: Pace, count: int, planned: list[range], exits: bool) -> t
 
 def post(watch: Path, steps: range, origin: Origin, planned: int, step_now: int) -> WindowRequest:
     """Raises RunFailed while another request is under way, and OSError."""
-    with open(open_mailbox(watch), "r+b", buffering=0) as mailbox:
+    with open(mailbox.open_to_write(watch), "r+b", buffering=0) as file:
         latest = latest_request(watch)
         if latest is not None and latest.stop > step_now:
             raise _busy(latest, step_now)
@@ -109,11 +86,11 @@ def post(watch: Path, steps: range, origin: Origin, planned: int, step_now: int)
             # Of two at once, only one creates this file, on any file system.
             if create_json(claim := watch / f"window-{window}.json", asdict(request)):
                 break
-            other = _decoded(read_json(claim))
+            other = typed.or_none(WindowRequest, read_json(claim))
             # Otherwise whoever made it died before writing to the mailbox.
             if other is None or other.stop > step_now:
                 raise _busy(other, step_now)
-        mailbox.write(json_lines.encode(**asdict(request)).ljust(_SIZE))
+        mailbox.write(file.fileno(), mailbox.WINDOW, request)
     return request
 
 
@@ -124,10 +101,3 @@ def _busy(other: WindowRequest | None, step_now: int) -> RunFailed:
         f"another capture is under way: {other}, and the job is at step {step_now}. Read that with "
         f"`report --window {other.window}` once it is saved, or ask again then."
     )
-
-
-def _decoded(fields: object) -> WindowRequest | None:
-    try:
-        return typed.from_json(WindowRequest, fields)
-    except TypeError:
-        return None

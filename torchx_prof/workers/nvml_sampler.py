@@ -61,6 +61,12 @@ class Gpu:
             "throttle_reasons": self._read(lambda: nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)),
         }
 
+    def ecc_errors(self) -> int | None:
+        """The uncorrected ones since the driver was loaded."""
+        nvml = self._nvml
+        kinds = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        return self._read(lambda: nvml.nvmlDeviceGetTotalEccErrors(self._handle, *kinds))
+
     def activity(self) -> Sample:
         """GPM's utilisation since its last sample."""
         return (self._read(self._compare_gpm_samples) if self.has_gpm else None) or {}
@@ -90,7 +96,7 @@ class Gpu:
         return {name: m.value if m.nvmlReturn == 0 and m.value == m.value else None for name, m in results}
 
 
-def _call_in_threads(calls: list[Callable[[], _Result]]) -> list[_Result | None]:
+def call_in_threads(calls: list[Callable[[], _Result]]) -> list[_Result | None]:
     """None for a call that fails or hangs."""
     results: list[_Result | None] = [None] * len(calls)
 
@@ -136,9 +142,9 @@ def job_gpus(nvml: Any, visible: list[str] | None, count: int) -> list[Gpu | Non
     indices = range(nvml.nvmlDeviceGetCount())
     entries = list(map(str, indices)) if visible is None else visible
     by_uuid = any(entry.startswith("GPU-") for entry in entries)
-    uuids = _call_in_threads([functools.partial(uuid_of, index) for index in indices if by_uuid])
+    uuids = call_in_threads([functools.partial(uuid_of, index) for index in indices if by_uuid])
     entries = list(itertools.takewhile(names_a_gpu, entries))[: count or None]
-    return _call_in_threads([functools.partial(opened, *numbered) for numbered in enumerate(entries)])
+    return call_in_threads([functools.partial(opened, *numbered) for numbered in enumerate(entries)])
 
 
 class Sampler:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import collections
+import math
 
 from torchx_prof import protocol
 from torchx_prof.host.clock import Clock
 from torchx_prof.node.record import shortened
+from torchx_prof.rundir.crash import Crash
 from torchx_prof.rundir.step_log import end_of
 
 # In case nobody takes them.
 _MOST_LOGGED = 1024
+_MOST_CRASHES = 64
 
 
 class AgentLog:
@@ -26,6 +29,11 @@ class AgentLog:
         self.exception: str | None = None
         self.exit_began_ns: int | None = None
         self.finished = False
+        self.stepped_at: float | None = None  # when the last step ended, by the monotonic clock
+        self.collective_timeout_s: int | None = None
+        # The processes that have taken on the agent, each with the rank in its step log.
+        self.ranks: dict[int, int | None] = {}
+        self.crashes: collections.deque[Crash] = collections.deque(maxlen=_MOST_CRASHES)
         self._guards: dict[int, list[int]] = {}
         self._logged: collections.deque[protocol.Logged] = collections.deque(maxlen=_MOST_LOGGED)
 
@@ -47,11 +55,18 @@ class AgentLog:
                 self.imported = True
             case protocol.Loaded():
                 self.loaded, self.exit_began_ns, self.exception = True, None, None
+                self.ranks[event.pid] = None
             case protocol.Numbered():
                 self.first_step = event.first_step
             case protocol.Logged():
                 self._logged.append(event)
                 self._count(end_of(event.batch))
+                self.ranks[event.pid] = event.batch.rank
+                self._stepped(event.idle_us / 1e6)
+            case protocol.CollectiveTimeout():
+                self.collective_timeout_s = event.seconds
+            case protocol.Crashed():
+                self.crashes.append(event.crash)
             case protocol.Stuck():
                 self.stuck = True
             case protocol.Guard():
@@ -64,15 +79,20 @@ class AgentLog:
                 self.trainers.add(event.pid)
             case protocol.Step():
                 self._count(event.step + 1)
+                self._stepped()
             case protocol.Closed():
                 self._count(event.steps[1])
             case protocol.Progress():
                 self._count(event.steps)
                 self.exit_began_ns = None
+                self._stepped()
             case protocol.Exit():
                 self._count(event.steps)
                 self.exit_began_ns = self.exit_began_ns or self._clock.time_ns()
                 self.exception = event.exception or self.exception
+
+    def _stepped(self, ago_s: float = 0.0) -> None:
+        self.stepped_at = max(self._clock.monotonic() - ago_s, self.stepped_at or -math.inf)
 
     def _count(self, next_step: int) -> None:
         self.steps_seen = max(self.steps_seen, next_step - self.first_step)

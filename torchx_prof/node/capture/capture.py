@@ -74,6 +74,14 @@ class Capture:
         return self.agents.finished and not self.saving and not self.window_is_open
 
     @property
+    def program_runs(self) -> bool:
+        return self._state.program_end is None
+
+    @property
+    def interrupted(self) -> bool:
+        return self._state.interruption is not None
+
+    @property
     def node_scratch(self) -> Path:
         return self._scratch.shared
 

@@ -1,4 +1,4 @@
-"""A node's one exchange with the shared file system: its pulse and step log out, the latest request in.
+"""A node's one exchange with the shared file system: its pulse, step log and stacks out, requests in.
 
 The ranks of a node leave their news in its scratch folder. One of them makes the exchanges for all, so the
 cost does not grow with the ranks. When it ends or falls behind, another takes over.
@@ -16,10 +16,11 @@ from pathlib import Path
 from torchx_prof import json_lines
 from torchx_prof.host.clock import Clock
 from torchx_prof.node.watch import thinning
-from torchx_prof.rundir import pulse, step_log, typed, window_request
+from torchx_prof.rundir import mailbox, pulse, stack_request, step_log, typed
 from torchx_prof.rundir.atomic import read_json
 from torchx_prof.rundir.held import HeldAttempt
 from torchx_prof.rundir.pulse import NodePulse, RankPulse
+from torchx_prof.rundir.stack_request import StackRequest
 from torchx_prof.rundir.window_request import WindowRequest
 
 # Lines travel in the pulse, which is written anyway, until they are this old or this many bytes.
@@ -37,6 +38,8 @@ class _NodeState:
     exchanged_ms: int = 0
     appended_ms: int = 0
     request: WindowRequest | None = None
+    stack_request: StackRequest | None = None
+    answered: int = 0  # the sum over its ranks, when their answers were last written
 
 
 class NodeExchange:
@@ -46,7 +49,9 @@ class NodeExchange:
         self._spool = local / "watch.spool"
         self._folder: int | None = None
         self._pulse: int | None = None
-        self.latest_request: WindowRequest | None = None  # as of this rank's last turn
+        # As of this rank's last turn.
+        self.latest_request: WindowRequest | None = None
+        self.stack_request: StackRequest | None = None
 
     @property
     def folder(self) -> Path:
@@ -60,7 +65,7 @@ class NodeExchange:
             self._folder = os.open(watch, os.O_PATH)
         return Path(f"/proc/self/fd/{self._folder}")
 
-    def work(self, lines: bytes, own: RankPulse | None, last: bool = False) -> bool:
+    def work(self, lines: bytes, own: RankPulse | None, last: bool = False, answer: bytes = b"") -> bool:
         """Hand in this rank's news, and exchange if it is time. False if another rank is at work.
 
         Raises OSError. With `last`, nothing of this rank is left in scratch.
@@ -72,17 +77,20 @@ class NodeExchange:
                 with self._spool.open("ab") as spool:
                     if spool.tell() < _MOST_SPOOLED_BYTES:
                         spool.write(lines)
+            if answer:
+                (self._local / f"watch.stacks{self._rank}").write_bytes(answer)
             if own is not None:
                 self._write_local(f"watch.rank{self._rank}", own)
             state, now_ms = self._state(), int(self._clock.monotonic() * 1000)
             patience_s = 0 if state.speaker in (None, self._rank) else _TAKE_OVER_AFTER_S
-            if last or now_ms - state.exchanged_ms >= (pulse.INTERVAL_S + patience_s) * 1000:
+            due = now_ms - state.exchanged_ms >= (pulse.INTERVAL_S + patience_s) * 1000
+            if last or due or (answer and self._all_have_answered(state)):
                 state.speaker, state.exchanged_ms = None if last else self._rank, now_ms
                 try:
                     self._exchange(state, now_ms, last)
                 finally:
                     self._write_local("watch.state", state)
-            self.latest_request = state.request
+            self.latest_request, self.stack_request = state.request, state.stack_request
         return True
 
     def close(self) -> None:
@@ -109,6 +117,10 @@ class NodeExchange:
             state.appended_ms = now_ms
             self._append(self.folder / f"{state.name}{step_log.SUFFIX}", lines, len(ranks))
             lines = b""
+        if (answered := sum(rank.answered for rank in ranks)) != state.answered:
+            state.answered = answered
+            answers = b"".join(map(Path.read_bytes, self._local.glob("watch.stacks*")))
+            (self.folder / f"{state.name}{stack_request.SUFFIX}").write_bytes(answers)
         content = NodePulse(self._host, self._clock.time_ns(), ranks).to_line() + lines + pulse.END
         if self._pulse is None:
             # Other hosts see a write on NFS only once it is synchronised.
@@ -120,9 +132,16 @@ class NodeExchange:
             os.ftruncate(self._pulse, len(content))
             return
         try:
-            state.request = window_request.latest_request(self.folder) or state.request
+            slots = mailbox.read(self.folder)
         except FileNotFoundError:
-            os.close(window_request.open_mailbox(self.folder))
+            os.close(mailbox.open_to_write(self.folder))
+            return
+        state.request = typed.or_none(WindowRequest, slots[mailbox.WINDOW]) or state.request
+        state.stack_request = typed.or_none(StackRequest, slots[mailbox.STACKS]) or state.stack_request
+
+    def _all_have_answered(self, state: _NodeState) -> bool:
+        asked = state.stack_request.number if state.stack_request else 0
+        return all(rank.ended or rank.answered >= asked for rank in self._rank_pulses())
 
     def _append(self, path: Path, lines: bytes, supervisors: int) -> None:
         log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -139,17 +158,12 @@ class NodeExchange:
             thinning.thin_file(path)
 
     def _rank_pulses(self) -> list[RankPulse]:
-        found = []
-        for path in self._local.glob("watch.rank*"):
-            with contextlib.suppress(TypeError):
-                found.append(typed.from_json(RankPulse, read_json(path)))
-        return sorted(found, key=lambda rank: rank.rank)
+        found = (typed.or_none(RankPulse, read_json(path)) for path in self._local.glob("watch.rank*"))
+        return sorted(filter(None, found), key=lambda rank: rank.rank)
 
     def _state(self) -> _NodeState:
-        try:
-            return typed.from_json(_NodeState, read_json(self._local / "watch.state"))
-        except TypeError:
-            return _NodeState(f"rank{self._rank}.{self._host}")
+        known = typed.or_none(_NodeState, read_json(self._local / "watch.state"))
+        return known or _NodeState(f"rank{self._rank}.{self._host}")
 
     def _write_local(self, name: str, record: object) -> None:
         draft = self._local / "watch.draft"

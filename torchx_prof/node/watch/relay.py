@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torchx_prof.node.watch.exchange import NodeExchange
 from torchx_prof.rundir.pulse import RankPulse
+from torchx_prof.rundir.stack_request import StackRequest
 from torchx_prof.rundir.window_request import WindowRequest
 
 _TICK_S = 0.25
@@ -20,7 +21,7 @@ _MOST_LINES = 3600
 
 
 class Relay:
-    """The supervisor's thread sets `pulse`, adds to `lines` and `errands`, and reads the rest."""
+    """The supervisor sets `answer` and `pulse`, adds to `lines` and `errands`, and reads the rest."""
 
     def __init__(self, exchange: NodeExchange) -> None:
         self._exchange = exchange
@@ -29,7 +30,10 @@ class Relay:
         # Each is called once, with the attempt's `watch` folder.
         self.errands: collections.deque[Callable[[Path], None]] = collections.deque()
         self.request: WindowRequest | None = None
+        self.stack_request: StackRequest | None = None
+        self.answer = b""  # set before the pulse that tells of it
         self.problem: str | None = None
+        self._answer_handed_in = b""
         self._handed_in: RankPulse | None = None
         self._taken = b""
         self._stopping = threading.Event()
@@ -48,13 +52,16 @@ class Relay:
 
     def work(self, last: bool = False) -> bool:
         """False if it must be done again, since another rank of the node was at work."""
-        pulse = self.pulse
+        pulse, answer = self.pulse, self.answer
+        is_new = answer is not self._answer_handed_in
         while self.lines and len(self._taken) < 2**20:
             self._taken += self.lines.popleft()
         try:
-            if not self._exchange.work(self._taken, None if pulse == self._handed_in else pulse, last):
+            news = None if pulse == self._handed_in else pulse
+            if not self._exchange.work(self._taken, news, last, answer if is_new else b""):
                 return False
-            self._handed_in, self.request = pulse, self._exchange.latest_request
+            self._handed_in, self._answer_handed_in = pulse, answer
+            self.request, self.stack_request = self._exchange.latest_request, self._exchange.stack_request
             while self.errands:
                 self.errands.popleft()(self._exchange.folder)
         except OSError as error:

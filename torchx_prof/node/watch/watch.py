@@ -1,4 +1,4 @@
-"""A rank's watch: it passes the step log on, takes the windows that are asked for, and may ask for one."""
+"""A rank's watch: it passes the step log on, takes and asks for windows, and looks out for a hang."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from torchx_prof.errors import RunFailed
 from torchx_prof.host.clock import Clock
 from torchx_prof.host.memory import job_memory_limit
 from torchx_prof.node.capture.capture import Capture
+from torchx_prof.node.hang.hang_watch import HangWatch
+from torchx_prof.node.hang.tools import HangTools
+from torchx_prof.node.program import Program
 from torchx_prof.node.record import RankRecord
 from torchx_prof.node.task import Task
 from torchx_prof.node.watch.exchange import NodeExchange
@@ -26,25 +29,30 @@ from torchx_prof.rundir.window_request import Pace, WindowRequest
 _TRIGGER_MARGIN = 0.85
 
 
-def start_watch(task: Task, capture: Capture, record: RankRecord, clock: Clock, profiled: bool) -> Watch:
-    exchange = NodeExchange(capture.node_scratch, task.attempt, task.rank, str(record.status.host), clock)
-    watch = Watch(task, capture, record, relay := Relay(exchange), clock, profiled)
+def start_watch(
+    task: Task, capture: Capture, program: Program, record: RankRecord, clock: Clock, profiled: bool
+) -> Watch:
+    relay = Relay(NodeExchange(capture.node_scratch, task.attempt, task.rank, str(record.status.host), clock))
+    hangs = HangWatch(task, capture, HangTools(task, program, record), clock)
+    watch = Watch(task, capture, record, relay, hangs, clock, profiled)
     relay.start()
     return watch
 
 
 class Watch:
     def __init__(
-        self, task: Task, capture: Capture, record: RankRecord, relay: Relay, clock: Clock, profiled: bool
+        self,
+        task: Task,
+        capture: Capture,
+        record: RankRecord,
+        relay: Relay,
+        hangs: HangWatch,
+        clock: Clock,
+        profiled: bool,
     ) -> None:
-        self._task, self._capture, self._record, self._relay, self._clock = (
-            task,
-            capture,
-            record,
-            relay,
-            clock,
-        )
-        self._profiled = profiled
+        self._task, self._capture, self._record, self._relay = task, capture, record, relay
+        self.hangs = hangs
+        self._clock, self._profiled = clock, profiled
         self._memory_limit = job_memory_limit(task.env)
         self._pace = PaceMeter(clock)
         self._followed: tuple[int, str] | None = None  # the rank and process whose pace counts
@@ -62,6 +70,8 @@ class Watch:
         self._pass_log_on()
         if (request := self._relay.request) is not None and request != self._heard:
             self._take(request)
+        self.hangs.poll(self._relay.stack_request, self._pace.latest_step_us / 1e6)
+        self._relay.answer = self.hangs.answer
         if self._relay.problem:
             self._record.note(self._relay.problem)
         self._relay.pulse = self._pulse()
@@ -70,6 +80,7 @@ class Watch:
     def close(self) -> None:
         self._trigger = None
         self._pass_log_on()
+        self.hangs.close()
         self._relay.pulse = self._pulse(ended=True)
         self._relay.stop()
 
@@ -136,6 +147,7 @@ class Watch:
         pulse.step_us, pulse.short_step_us = pace.step_us, pace.short_step_us
         pulse.profiled, pulse.holds_reports = self._profiled, capture.holds_reports
         pulse.refusal = capture.refusal
+        pulse.heard, pulse.answered, pulse.resumed = self.hangs.heard, self.hangs.answered, self.hangs.resumed
         if self._heard is not None:
             pulse.window = self._heard.window
             pulse.window_state = "refused" if self._refused else capture.schedule[pulse.window].state.value

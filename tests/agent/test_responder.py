@@ -1,0 +1,117 @@
+"""Evidence from real processes, and that taking it leaves them as they were."""
+
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.runs import source_line
+from torchx_prof.node.hang.examination import Stall, examine
+from torchx_prof.rundir.status import RankStatus
+
+PRELUDE = """
+import ctypes, faulthandler, os, signal, sys, threading, time
+os.mkfifo("release")
+
+def größe(library=ctypes.PyDLL):
+    secret, fifo = "hunter2", os.open("release", os.O_RDWR)
+    open("blocked", "w").close()
+    # A signal ends a poll early, whatever its handler asks for.
+    assert library(None).poll((ctypes.c_int * 2)(fifo, 1), 1, -1) == 1
+"""
+
+
+def examined(rank):
+    rank.wait_until((rank.folder / "blocked").exists)
+    task = SimpleNamespace(rank=0, launcher=False, env={"PATH": "", "CUDA_VISIBLE_DEVICES": ""})
+    (evidence,) = examine(task, rank.process.pid, RankStatus(0, "host"), Stall(9.0, None, True, {}, True))
+    return evidence
+
+
+def released(rank):
+    (rank.folder / "release").write_bytes(b".")
+    return rank.wait()
+
+
+def blocked_line(rank):
+    return source_line(rank.folder / "train.py", ".poll(", "größe")
+
+
+@pytest.mark.parametrize(("library", "state"), [("CDLL", "running"), ("PyDLL", "gil")])
+def test_every_thread_is_seen_and_the_programs_call_and_faulthandler_are_untouched(start, library, state):
+    source = f"""{PRELUDE}
+def upload():
+    time.sleep(1000)
+
+threading.Thread(target=upload, name="uploader", daemon=True).start()
+faulthandler.enable()
+faulthandler.register(signal.SIGUSR1)
+faulthandler.dump_traceback_later(1000)
+time.sleep(0.2)
+größe(ctypes.{library})
+assert faulthandler.is_enabled() and threading.active_count() == 2
+assert threading.current_thread() is threading.main_thread()
+os.kill(os.getpid(), signal.SIGUSR1)
+"""
+    evidence = examined(rank := start(source))
+    assert (evidence.state, evidence.source, evidence.busy) == (state, blocked_line(rank), False)
+    (thread,) = evidence.threads
+    assert thread.stack[-1].endswith(" in upload") and "hunter2" not in repr(evidence)
+    assert rank.log == "" and released(rank).log.count("Current thread") == 1
+
+
+def test_a_program_that_handles_every_signal_gets_none(start):
+    source = f"""{PRELUDE}
+for number in signal.valid_signals() - {{signal.SIGKILL, signal.SIGSTOP}}:
+    signal.signal(number, lambda *_: os._exit(3))
+größe()
+"""
+    rank = start(source)
+    assert examined(rank).state == "unseen"
+    released(rank)
+
+
+@pytest.mark.parametrize(("library", "state"), [("CDLL", "running"), ("PyDLL", "unseen")])
+def test_a_file_that_has_taken_our_descriptors_number_is_left_alone(start, library, state):
+    source = f"""{PRELUDE}
+os.closerange(3, 100)
+files = [open("own", "ab", buffering=0) for _ in range(9)]
+files[0].write(b"mine")
+größe(ctypes.{library})
+"""
+    rank = start(source)
+    assert examined(rank).state == state
+    assert (released(rank).folder / "own").read_bytes() == b"mine"
+
+
+def test_a_stopped_process_stays_stopped_and_goes_on_unharmed(start):
+    rank = start(f"{PRELUDE}\ngröße(ctypes.CDLL)")
+    rank.wait_until((rank.folder / "blocked").exists)
+    rank.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, rank.process.pid, os.WSTOPPED)
+    assert [examined(rank).state, examined(rank).state] == ["stopped"] * 2
+    rank.process.send_signal(signal.SIGCONT)
+    released(rank)
+
+
+def test_the_python_under_a_shell_is_the_rank_and_its_forked_worker_a_helper(start):
+    source = f"""{PRELUDE}
+import multiprocessing
+worker = multiprocessing.get_context("fork").Process(target=größe, args=(ctypes.CDLL,))
+worker.start()
+worker.join()
+"""
+    evidence = examined(rank := start(source, command=["sh", "-c", f"{sys.executable} train.py; true"]))
+    (helper,) = evidence.helpers
+    assert evidence.source == source_line(rank.folder / "train.py", "join()", "<module>")
+    assert (helper.source, helper.loads) == (
+        blocked_line(rank),
+        False,
+    ) and evidence.source not in helper.stack
+    released(rank)
+
+
+def test_an_unwatched_program_has_no_thread_of_ours(start):
+    start("import os; assert len(os.listdir('/proc/self/task')) == 1", watch=False).wait()

@@ -1,0 +1,1 @@
+"""Notices that steps have stopped, and takes a rank's evidence."""
