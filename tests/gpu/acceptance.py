@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -138,6 +139,31 @@ def torch_backend(machine):
     return machine.expect_steps(machine.finished("eager", backend="torch")[1], STEPS)
 
 
+def nccl_hang(machine):
+    with machine.job("hang", steps="1:3", hang_timeout=5, on_hang="cancel") as job:
+        expect("the job", job.wait(JOB_LIMIT_S).state, "CANCELLED")
+    hang = job.report().hang
+    expect(hang.text, (hang.ranks, hang.step, str(hang.source).split()[-1]), ([1], 5, "sleep_for_ever"))
+    expect("the others' collective", str(hang.collective).split()[0], "`all_reduce`")
+    if machine.cuda and machine.checks["nvml"]["result"] == "ok":
+        expect("NVML's view", [(gpu.own, gpu.answers) for gpu in hang.groups[0].gpus], [(True, True)])
+    return hang.text
+
+
+def out_of_memory(machine):
+    with machine.job("oom", steps="1:3") as job:
+        expect("the job", job.wait(JOB_LIMIT_S).state, "FAILED")
+    failure = job.report().failure
+    found = failure.rank, failure.step, failure.exception, str(failure.source).split()[-1]
+    expect(failure.text, found, (1, 5, "OutOfMemoryError", "allocate_too_much"))
+    if machine.cuda:
+        expect("the GiB that the rank held", failure.allocator.allocated_bytes // 2**30, 1)
+        snapshot = pickle.loads((job.run_dir / failure.allocator.snapshot).read_bytes())
+        actions = [event["action"] for events in snapshot["device_traces"] for event in events]
+        expect("errors in the snapshot", actions.count("oom"), 1)
+    return failure.text
+
+
 def overhead(machine):
     command = [sys.executable, HERE.parents[1] / "benchmarks" / "overhead.py", "--quick"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -147,7 +173,7 @@ def overhead(machine):
 
 CHECKS = [
     *(doctor, kernels_in_the_asked_steps, metrics_on_one_rank, nvml_beside_another_collector),
-    *(cancel, cuda_graph, torch_backend, overhead),
+    *(cancel, cuda_graph, torch_backend, nccl_hang, out_of_memory, overhead),
 ]
 
 

@@ -1,6 +1,7 @@
 """Two DDP ranks on one GPU. Step N launches N + 1 marker kernels, so their count tells the steps apart.
 
 MODE is `eager`, `graph` (each step replays a graph of three markers) or `hold` (it waits in step 5).
+In step 5, rank 1 sleeps for ever with `hang`, and runs out of GPU memory with `oom`.
 Without CUDA, the markers are ranges that the program makes by itself, inside a window and out.
 """
 
@@ -41,6 +42,18 @@ def graph_of_markers():
     return graph.replay
 
 
+def sleep_for_ever():
+    time.sleep(10**6)
+
+
+def allocate_too_much():
+    if device != "cuda":
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+    torch.cuda.memory._record_memory_history(stacks="python")
+    kept = torch.empty(2**30, dtype=torch.uint8, device=device)
+    return kept, torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device=device)
+
+
 if device == "cuda":
     torch.cuda.set_device(0)
 dist.init_process_group("nccl" if device == "cuda" else "gloo")
@@ -53,6 +66,8 @@ for step in range(10):
         pathlib.Path(folder, f"held.{dist.get_rank()}").touch()
         for _ in range(3000):
             time.sleep(0.1)
+    if mode in ("hang", "oom") and step == 5 and dist.get_rank() == 1:
+        sleep_for_ever() if mode == "hang" else allocate_too_much()
     replay() if replay else markers(step + 1)
     # Long enough for a window to get samples from NVML.
     time.sleep(0.1)
