@@ -64,6 +64,10 @@ def test_a_rank_that_cannot_answer_is_named_by_its_state(state):
     assert verdict(*others(0, 1, 3), rank(2, state=state, record=None, stack=[])) == ([2], state)
 
 
+def test_silence_is_no_evidence_where_most_ranks_are_silent():
+    assert verdict(*others(0), *(RankEvidence(n, "silent") for n in (1, 2, 3))) == ([], "unknown")
+
+
 def test_waits_are_followed_across_groups_to_their_root():
     pair = ("1", "TENSOR", [2, 3])
     hang = diagnose([*others(0, 1), rank(2, (1, 5), groups=[WORLD, pair]), rank(3, groups=[WORLD, pair])])
@@ -141,6 +145,22 @@ def test_a_gpu_that_is_lost_or_has_not_started_the_call_is_named():
     assert verdict(*others(0, 1, 2), *others(3, gpus=[replace(lost[0], own=False)])) == ([], "unfinished")
     started = (rank(n, Call(0, 5, "all_reduce", "started", "8 Float")) for n in range(3))
     assert verdict(*started, *others(3)) == ([3], "behind")
+
+
+@pytest.mark.parametrize(
+    ("short", "named"), [([5], [2, 5]), ([0], [2]), ([7], [2]), ([4, 5], [2]), ([], [2])]
+)
+def test_in_dumps_a_second_host_that_stopped_early_is_named_unless_it_may_log_or_be_a_stage(short, named):
+    def dumped(n):
+        groups = [
+            ("0", "default_pg", range(8)),
+            ("1", "MODEL", range(8)),
+            (f"2{n // 2}", "PAIR", [n & ~1, n | 1]),
+        ]
+        calls = [] if n == 2 else [(0, 5)] if n in short else [(0, 5), (1, 5), (0, 6)]
+        return rank(n, *calls, groups=groups, stack=[], may_wait=False)
+
+    assert diagnose(list(map(dumped, range(8)))).ranks == named
 
 
 def test_a_loader_is_named_only_while_its_rank_waits_for_it():

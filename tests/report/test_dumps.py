@@ -81,7 +81,7 @@ def test_a_missing_dump_is_evidence_only_against_a_rank_that_is_waited_for(tmp_p
 
 def test_a_few_dumps_of_a_large_job_blame_none_of_the_missing(tmp_path):
     report = load_report(written(tmp_path) / "nccl_trace_rank_8", tmp_path / "nccl_trace_rank_10")
-    assert report.hang.ranks == [] and "14 dumps of 16 are missing" in report.verdict
+    assert report.hang.ranks == [] and "no evidence from 14 of the 16 ranks" in report.verdict
 
 
 @pytest.mark.parametrize(

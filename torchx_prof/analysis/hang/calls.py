@@ -55,6 +55,9 @@ class Group:
     def most_entered(self) -> int:
         return max(self.entered.values(), default=0)
 
+    def lags(self, rank: int) -> bool:
+        return self.entered.get(rank, 0) < self.most_entered
+
     def absent_from(self, number: int) -> list[int]:
         return [rank for rank, entered in self.entered.items() if entered < number]
 

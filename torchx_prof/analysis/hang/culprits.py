@@ -43,6 +43,7 @@ class Culprits:
     def __init__(self, evidence: list[RankEvidence]) -> None:
         self.everyone = {rank.rank: rank for rank in evidence}
         self.calls = Calls(self.everyone)
+        self.missing = [rank.rank for rank in evidence if rank.state in ("silent", "no_dump")]
         self.standoffs: list[Standoff] = []
         self._on_gpus = any(
             not g.name.startswith("gloo:") for r in evidence if r.record for g in r.record.groups
@@ -50,6 +51,8 @@ class Culprits:
         self.faults = {rank.rank: fault for rank in evidence if (fault := self._own_fault(rank))}
         for group in self.calls.groups:
             self._compare_members(group)
+        if not self.standoffs:
+            self._blame(self._stopped_queueing())
         self._unplaced = {
             rank.rank
             for rank in evidence
@@ -97,8 +100,8 @@ class Culprits:
         self._blame(
             {n: self._absence(n) for n in roots if n not in self._unplaced and everyone[n].state not in _GONE}
         )
-        # With most dumps missing, it is likelier that they were not collected.
-        if 2 * sum(rank.state == "no_dump" for rank in everyone.values()) <= len(everyone):
+        # Where most ranks are missing, it is likelier that their evidence was lost on the way.
+        if _minority(self.missing, everyone) == self.missing:
             self._blame({n: self._absence(n) for n in gone})
         if not self.standoffs:
             for circle in graph.circles():
@@ -145,19 +148,27 @@ class Culprits:
             return ranks
         # Only with TORCH_NCCL_ENABLE_TIMING does torch know which calls have started.
         queued = (rank for rank in ranks if self.calls.waits[rank][0].call.state == "queued")
-        if (found := _minority(queued, ranks)) or wait.call.is_p2p:
-            return found
-        # Hosts run ahead of their GPUs to the same point, unless one has met an error. A pipeline's stages
-        # stop at different points, but then each is level with its own stage.
-        return _minority((rank for rank in ranks if self._lags_throughout(rank)), ranks)
+        return _minority(queued, ranks)
 
-    def _lags_throughout(self, rank: int) -> bool:
+    def _stopped_queueing(self) -> dict[int, Fault]:
+        """For dumps, which have no stacks. Hosts run ahead of their GPUs to one point, unless they fail."""
+        found: dict[int, Fault] = {}
+        oldest = {rank: waits[0] for rank, waits in self.calls.waits.items() if not waits[0].call.is_p2p}
+        for wait, ranks in _sides(oldest, _call_of):
+            lagging = {rank for rank in ranks if not self.everyone[rank].stack and wait.group.lags(rank)}
+            if 2 * len(lagging) < len(ranks):
+                found |= {rank: Fault("absent") for rank in lagging if self._lags_alone(rank, lagging)}
+        return found
+
+    def _lags_alone(self, rank: int, lagging: set[int]) -> bool:
         shared = [
             group for group in self.calls.groups_of[rank] if len(group.members) > 1 and group.most_entered
         ]
-        lags = sum(group.entered.get(rank, 0) < group.most_entered for group in shared)
-        leads = any(group.entered.get(rank, 0) > group.least_entered for group in shared)
-        return 0 < lags >= min(len(shared), 2) and not leads
+        behind = [group for group in shared if group.lags(rank)]
+        # A whole stage may wait for its GPUs at a point of its own, and so may a rank that logs or loads.
+        with_its_stage = any(lagging.issuperset(group.members) for group in shared)
+        leads = rank == len(self.everyone) - 1 or any(rank == group.members[0] for group in behind)
+        return len(behind) >= min(len(shared), 2) and not (with_its_stage or leads)
 
     def _odd_ones(self, sides: list[tuple[Wait, list[int]]], out_of_turn: Callable[[int], bool]) -> list[int]:
         """The few against the many; else those that broke their own habit; else those a step ahead."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torchx_prof.analysis.hang.calls import Wait
 from torchx_prof.analysis.hang.culprits import Culprits, Fault, Standoff
-from torchx_prof.analysis.units import number_list, plural, shortened
+from torchx_prof.analysis.units import number_list, shortened
 from torchx_prof.rundir.evidence import Helper, RankEvidence
 
 _MOST_CLAUSES = 3
@@ -67,8 +67,8 @@ def no_blame(culprits: Culprits) -> str:
     everyone = culprits.everyone
     if culprits.standoffs:
         return _standoff(culprits.standoffs[0], everyone)
-    if missing := [number for number, rank in everyone.items() if rank.state == "no_dump"]:
-        return f"no rank can be named, since {plural(len(missing), 'dump')} of {len(everyone):,} are missing"
+    if missing := culprits.missing:
+        return f"no rank can be named, with no evidence from {len(missing):,} of the {len(everyone):,} ranks"
     places = {rank.source for rank in everyone.values() if rank.state != "ended"}
     if len(places) == 1 and (place := places.pop()):
         return f"every rank waits at {shortened(place, _LONGEST_LINE)}, and none stands out"
