@@ -19,7 +19,7 @@ from report_measure import check
 
 from torchx_prof import json_lines, load_report
 from torchx_prof.analysis.hang.diagnose import diagnose
-from torchx_prof.rundir import claim, pulse, stack_request
+from torchx_prof.rundir import claim, pulse, stack_answers, stack_request
 from torchx_prof.rundir.evidence import Answer, RankEvidence, Thread
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.hangs import Hang
@@ -78,7 +78,7 @@ def measure(size: int) -> float:
                 list(map(json.loads, path.read_bytes().splitlines()))
 
         floor_s = timed("parsing the answers' JSON alone", parse)
-        seconds = timed("gathering and diagnosing", lambda: diagnose(stack_request.gather(attempt, 1)))
+        seconds = timed("gathering and diagnosing", lambda: diagnose(stack_answers.gather(attempt, 1)))
         print(f"  which is {seconds / floor_s:.1f} times the parsing")
         timed("report on the dumps", lambda: load_report(Path(name) / "dumps").hang)
     return seconds

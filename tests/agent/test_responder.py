@@ -3,13 +3,12 @@
 import os
 import signal
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from tests.support.runs import source_line
-from torchx_prof.node.hang.examination import Stall, examine
-from torchx_prof.rundir.status import RankStatus
+from torchx_prof.node.hang.examination import examine
+from torchx_prof.node.hang.orders import ExaminationOrder
 
 PRELUDE = """
 import ctypes, faulthandler, os, signal, sys, threading, time
@@ -25,8 +24,10 @@ def größe(library=ctypes.PyDLL):
 
 def examined(rank):
     rank.wait_until((rank.folder / "blocked").exists)
-    task = SimpleNamespace(rank=0, launcher=False, env={"PATH": "", "CUDA_VISIBLE_DEVICES": ""})
-    (evidence,) = examine(task, rank.process.pid, RankStatus(0, "host"), Stall(9.0, None, True, {}, True))
+    order = ExaminationOrder(
+        1, 0, 9000, None, True, program=rank.process.pid, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    (evidence,) = examine(order)
     return evidence
 
 

@@ -18,11 +18,12 @@ from tests.support.runs import (
     captured,
     held,
     on_each,
+    run,
     source_line,
     succeeded,
     torchx_prof,
 )
-from torchx_prof import Profile, submit
+from torchx_prof import Job, Profile, submit
 
 HANGING = PROGRAMS / "hanging.py"
 ASLEEP = source_line(HANGING, "# asleep", "sleep_for_ever")
@@ -143,6 +144,17 @@ def test_on_hang_cancel_frees_the_allocation_once_the_evidence_is_saved(schedule
     (evidence,) = job.run_dir.glob("attempt-0/hangs/*.evidence.jsonl")
     assert [json.loads(line)["state"] for line in evidence.read_text().splitlines()] == ["running", "stopped"]
     assert captured(job.run_dir) == on_each(2, [1, 2])
+
+
+def test_a_rank_that_is_already_dead_is_named_where_nothing_ends_its_peers(cluster, monkeypatch):
+    monkeypatch.setenv("RUN", "4:wait = time.sleep; sys.exit(3) if rank == '1' else wait(1000)")
+    flags = "--steps none --hang_timeout 3 --on_hang cancel --out run"
+    run("sbatch", "--nodes=2", "--wrap", f"srun torchx-prof exec {flags} -- {' '.join(LIGHT)}")
+    eventually(Path("run/job.json").exists)
+    status = Job("run").wait(WAIT_S)
+    assert (status.state, status.hang.ranks, status.hang.kind) == ("CANCELLED", [1], "ended")
+    findings = Job("run").report().findings
+    assert [(finding.kind, finding.ranks) for finding in findings] == [("failure", [1]), ("hang", [1])]
 
 
 def test_stacks_shows_a_healthy_job_whose_other_rank_never_steps_and_it_trains_on(cluster):

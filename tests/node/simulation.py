@@ -9,7 +9,6 @@ import io
 import json
 import os
 import signal
-from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +30,7 @@ from torchx_prof.node.watch.relay import Relay
 from torchx_prof.node.watch.watch import Watch
 from torchx_prof.plan.nsys_flags import RANGE_END, nsys_flags
 from torchx_prof.rundir import claim
-from torchx_prof.rundir.evidence import RankEvidence
+from torchx_prof.rundir.evidence import Answer, RankEvidence
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
 from torchx_prof.rundir.manifest import new_manifest
@@ -179,27 +178,37 @@ class FakeChildren:
         pass
 
 
+class FakeWork:
+    def __init__(self, *result):
+        self.result, self.done = result[0] if result else None, bool(result)
+
+    def is_done(self, wait_s=0):
+        return self.done
+
+    def kill(self):
+        self.done = True
+
+    def end(self, result):
+        self.result, self.done = result, True
+
+
 class FakeHangTools:
-    """Writes down what it is asked. An inquiry ends when the test sets its result."""
+    """Writes down what it is asked. An inquiry lasts until the test ends it."""
 
     def __init__(self):
-        self.stalls, self.orders, self.inquiries, self.pauses = [], [], [], []
+        self.orders, self.inquiries, self.pauses = [], [], []
 
-    def record_pause(self, request, lasted_s):
-        self.pauses.append((request, lasted_s))
-
-    def examine(self, stall):
-        self.stalls.append(stall)
-        (future := Future()).set_result([RankEvidence(0, "running", stack=["train.py:1 in <module>"])])
-        return future
+    def examine(self, order):
+        evidence = RankEvidence(0, "running", stack=["train.py:1 in <module>"])
+        return FakeWork(json_lines.encode(**vars(Answer(order.request, 0, [evidence]))))
 
     def inquire(self, order):
+        if order.is_over:
+            self.pauses.append((order.earlier, order.idle_s))
+            return FakeWork(None)
         self.orders.append(order)
-        self.inquiries.append(Future())
+        self.inquiries.append(FakeWork())
         return self.inquiries[-1]
-
-    def close(self):
-        pass
 
 
 class FakeSignals:

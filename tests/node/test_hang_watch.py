@@ -7,8 +7,9 @@ import pytest
 from tests.node.simulation import SimulatedRank
 from torchx_prof import load_report, protocol
 from torchx_prof.host.memory import JobCgroup
-from torchx_prof.rundir import outcome, pulse, stack_request
+from torchx_prof.rundir import hangs, outcome, pulse, stack_answers, stack_request
 from torchx_prof.rundir.crash import Allocator, Crash
+from torchx_prof.rundir.hangs import Hang, HangRecord
 from torchx_prof.rundir.step_log import USUAL, Batch
 
 
@@ -41,7 +42,7 @@ def declare_hung(rank):
     first_inquiry_s(rank)
     request = stack_request.post(rank.attempt.watch, "hang", 0)
     rank.wait(5)
-    rank.hang_tools.inquiries[-1].set_result(request)
+    rank.hang_tools.inquiries[-1].end(request)
     return request
 
 
@@ -75,9 +76,9 @@ def test_a_job_that_steps_is_never_asked(make):
 
 def test_with_0_it_is_off_and_stacks_are_still_answered(make):
     rank = make(hang_timeout=0)
-    rank.wait(400)
+    rank.wait(30)
     request = stack_request.post(rank.attempt.watch, "stacks")
-    (evidence,) = stack_request.gather(rank.attempt, request, rank.wait, rank.clock.monotonic)
+    (evidence,) = stack_answers.gather(rank.attempt, request, rank.wait, rank.clock.monotonic)
     assert evidence.stack == ["train.py:1 in <module>"] and rank.hang_tools.orders == []
 
 
@@ -93,7 +94,7 @@ def test_the_cause_is_looked_at_again_ever_more_rarely(make):
     while len(rank.hang_tools.orders) < 7:
         rank.poll()
         for inquiry in rank.hang_tools.inquiries:
-            inquiry.done() or inquiry.set_result(None)
+            inquiry.end(None)
     assert [order.idle_s for order in rank.hang_tools.orders] == [10, 15, 22, 33, 50, 76, 114]
 
 
@@ -113,6 +114,16 @@ def test_only_a_step_after_the_evidence_makes_it_a_pause(make):
     assert resumed(rank) == request and rank.hang_tools.pauses == [(request, pytest.approx(29, abs=1))]
 
 
+def test_a_pause_is_recorded_though_the_job_ends_before_its_inquiry_has(make):
+    step(rank := make(hang_timeout=20))
+    request = declare_hung(rank)
+    rank.hang_tools.inquiries[-1].done = False
+    step(rank)
+    rank.exit(0)
+    rank.finish()
+    assert [number for number, _ in rank.hang_tools.pauses] == [request]
+
+
 def test_a_step_that_a_cancel_lets_through_is_no_pause(make):
     step(rank := make(hang_timeout=20))
     declare_hung(rank)
@@ -122,10 +133,25 @@ def test_a_step_that_a_cancel_lets_through_is_no_pause(make):
     assert pulse.read_pulses(rank.attempt.watch)[0].ranks[0].resumed == 0 and rank.hang_tools.pauses == []
 
 
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_stall_after_the_last_step_is_a_pause_if_the_job_then_finishes(make, cancelled):
+    step(rank := make(hang_timeout=20))
+    record = HangRecord(declare_hung(rank), 0, 20, Hang(1, [0], "The job hangs.", [], cause="rank 0 saves"))
+    hangs.save(rank.attempt, record, [])
+    assert load_report(rank.attempt.run.path).verdict == "The job hangs."
+    if cancelled:
+        rank.program.pass_on = lambda *_: None
+        rank.signal(signal.SIGTERM)
+    rank.exit(0)
+    rank.finish()
+    report = load_report(rank.attempt.run.path)
+    assert (report.hang is not None, len(report.pauses)) == (cancelled, not cancelled)
+
+
 def test_a_rank_that_does_not_answer_is_silent(make):
     (rank := make()).wait(5)
     request = stack_request.post(rank.attempt.watch, "stacks")
-    (evidence,) = stack_request.gather(rank.attempt, request, rank.clock.sleep, rank.clock.monotonic)
+    (evidence,) = stack_answers.gather(rank.attempt, request, rank.clock.sleep, rank.clock.monotonic)
     assert (evidence.rank, evidence.state, evidence.host) == (0, "silent", rank.status.host)
 
 

@@ -11,7 +11,7 @@ from torchx_prof.analysis.hang.stack_text import stack_lines
 from torchx_prof.analysis.units import plural
 from torchx_prof.errors import RunFailed
 from torchx_prof.options.profile import Profile
-from torchx_prof.rundir import pulse, stack_request
+from torchx_prof.rundir import pulse, stack_answers, stack_request
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.hangs import StackGroup
 from torchx_prof.terminal import printable
@@ -46,7 +46,7 @@ def take_stacks(job: Job) -> Stacks:
         raise RunFailed(
             f"{attempt.watch} cannot be written: {error.strerror}. Ask as the job's owner."
         ) from None
-    evidence = stack_request.gather(attempt, request)
+    evidence = stack_answers.gather(attempt, request)
     if not any(rank.time_ns for rank in evidence):
         raise RunFailed(
             f"no rank of job {job.id} has answered. It may be suspended or ending, or its file system may "

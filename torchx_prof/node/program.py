@@ -98,7 +98,8 @@ class Program:
     def pass_on(self, number: int, group: bool) -> None:
         if number == signal.SIGTERM and self.pid and self.returncode is None:
             # As Slurm does: a stopped process would not act on it.
-            processes.send([-self.pid], signal.SIGCONT)
+            family = [self.pid, *processes.parents_below(self.pid)]
+            processes.send(filter(processes.is_stopped, family), signal.SIGCONT)
         if self._link is not None and self.waitable:
             with contextlib.suppress(OSError):
                 self._link.sendall(encode(signal=number, group=group))

@@ -250,20 +250,26 @@ class Supervisor:
         status.exit_code, status.ending = code, shutdown.cause or (f"the program {how}" if code else None)
         status.state, status.ended_ns = "saving", ended_ns
         if code:
-            agents = self._capture.agents if self._capture else None
-            since_ns = (shutdown.ending_since_ns or ended_ns) if shutdown.cause else None
-            with self._isolate_profiler_errors():
-                status.crash = self._post_mortem.crash(agents, returned, ended_ns, since_ns)
-            # Slurm may end a rank for a peer's failure while that rank, the cause, is still on its way out.
-            own = status.crash is not None and not status.crash.follows_peer
-            follows_peer = not own and (status.crash is not None or shutdown.peer_failure() is not None)
-            cause = f"rank {status.rank} {how}" if own or not shutdown.cause else shutdown.cause
-            self._record_failure(
-                outcome.Failure(
-                    status.rank, code, ended_ns, cause, shutdown.interrupted and not own, follows_peer
-                )
-            )
+            self._record_failure(self._failure(code, f"rank {status.rank} {how}", ended_ns))
         self._update_status()
+
+    def _failure(self, code: int, own_cause: str, ended_ns: int) -> outcome.Failure:
+        """Slurm may end a rank for a victim's failure while that rank, the cause, is still on its way out."""
+        shutdown, status = self._shutdown, self._record.status
+        peers = shutdown.peer_failure()
+        if shutdown.cause is None or (peers is not None and not peers.interrupted):
+            with self._isolate_profiler_errors():
+                agents, returned = (
+                    self._capture.agents if self._capture else None,
+                    self._program.returncode or 0,
+                )
+                since_ns = (shutdown.ending_since_ns or ended_ns) if shutdown.cause else None
+                status.crash = self._post_mortem.crash(agents, returned, ended_ns, since_ns)
+        if status.crash is not None and not status.crash.follows_peer:
+            return outcome.Failure(status.rank, code, ended_ns, own_cause, interrupted=False)
+        follows_peer = status.crash is not None or peers is not None
+        cause = shutdown.cause or own_cause
+        return outcome.Failure(status.rank, code, ended_ns, cause, shutdown.interrupted, follows_peer)
 
     def _record_failure(self, failure: outcome.Failure) -> None:
         with self._record.writing():

@@ -31,7 +31,7 @@ OPTIONS = {
     "steps": Option("10:15", values.steps, "A:B for steps A to B-1, several with commas, all, api or none"),
     "first_step": Option(0, values.first_step, "the number of the first step, or auto for a resumed job"),
     "ranks": Option("all", values.numbers, "the global ranks to profile, like 0,8-15"),
-    "watch": Option(True, values.switch, "log every step of every rank, and allow captures at any time"),
+    "watch": Option(True, values.switch, "log every step, watch for hangs, and allow captures at any time"),
     "slow_trigger": Option(0, values.factor, "capture a window when steps stay this many times as long"),
     "max_captures": Option(3, values.count, "the most windows that slow_trigger may open"),
     "hang_timeout": Option(

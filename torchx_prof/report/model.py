@@ -51,6 +51,7 @@ class LoadedJob:
     whole_run: bool = True  # and not one window that was chosen
     hang: Hang | None = None
     failure: FirstFailure | None = None
+    failed_first: bool = False  # so the hang, if any, follows from the failure
     pauses: list[Pause] = field(default_factory=list)  # those that were taken for hangs while they lasted
     dump_count: int = 0  # of Flight Recorders
 
@@ -98,10 +99,11 @@ class ReportModel:
             self.findings = logged.with_findings(self.findings, loaded.whole_run)
             self.notes += logged.notes
         self.hang, self.failure, self.pauses = loaded.hang, loaded.failure, loaded.pauses
+        self._slowness = self.findings
+        endings = [hang_finding(self.hang)] if self.hang else []
         if self.failure is not None:
-            self.findings = [failure_finding(self.failure), *self.findings]
-        if self.hang is not None:
-            self.findings = [hang_finding(self.hang), *self.findings]
+            endings.insert(0 if loaded.failed_first else 1, failure_finding(self.failure))
+        self.findings = [*endings, *self.findings]
         self.notes[:0] = wording.of_pauses(self.pauses)
 
     def _part(self, index: int) -> ReportModel:
@@ -134,7 +136,12 @@ class ReportModel:
             steps, part = _steps_of(job), self._part(index)
             entries.append(
                 WindowEntry(
-                    index, steps, job.windows[0].origin, part.step_ns, part.mean_step_ns, part.verdict
+                    index,
+                    steps,
+                    job.windows[0].origin,
+                    part.step_ns,
+                    part.mean_step_ns,
+                    part._verdict_on_speed,
                 )
             )
         return entries
@@ -187,8 +194,12 @@ class ReportModel:
 
     @property
     def verdict(self) -> str:
-        if self.findings:
-            return self.findings[0].text
+        return self.findings[0].text if self.findings else self._verdict_on_speed
+
+    @property
+    def _verdict_on_speed(self) -> str:
+        if self._slowness:
+            return self._slowness[0].text
         if not self.job.steady and self.loaded.dump_count:
             return "The dumps show no hang: no rank has a collective unfinished."
         if not self.job.steady and self.history and self.history.median_step_ns and self.loaded.whole_run:

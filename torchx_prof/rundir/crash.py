@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-# What gloo, NCCL and the store raise on a rank whose peer has died or never came.
+# What gloo, NCCL and the store raise on a rank whose peer has died or never came, and what a
+# DataLoader raises once the job is being ended.
 _PEER_ERROR = re.compile(
     r"Dist(Backend|Network|Store)Error|gloo/transport|Connection (closed|reset) by (remote )?peer"
     r"|Gloo connectFullMesh|monitoredBarrier|NCCL (error|communicator was aborted)|Socket Timeout"
+    r"|DataLoader worker .* signal: Terminated"
 )
 _OWN_ERROR = re.compile(
     r"out of memory|unhandled cuda error|invalid (usage|argument)|EADDRINUSE", re.IGNORECASE

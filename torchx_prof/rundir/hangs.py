@@ -90,10 +90,16 @@ def read_records(attempt: Attempt) -> list[HangRecord]:
 def lasting(attempt: Attempt, nodes: list[NodePulse] | None = None) -> HangRecord | None:
     """The one after which no rank has stepped, unless the job has ended well. `nodes` saves reading them."""
     latest = next(reversed(read_records(attempt)), None)
-    if latest is None or latest.lasted_s is not None or outcome.final_exit_code(attempt) == 0:
+    if latest is None or latest.lasted_s is not None:
         return None
-    nodes = pulse.read_pulses(attempt.watch) if nodes is None else nodes
-    return None if any(rank.resumed >= latest.request for node in nodes for rank in node.ranks) else latest
+    ranks = [
+        rank for node in (pulse.read_pulses(attempt.watch) if nodes is None else nodes) for rank in node.ranks
+    ]
+    # Not by `end.json`, which is written after the closing report. A cancelled program may exit with 0 too.
+    finished = all(rank.ended for rank in ranks) and not outcome.first_failure(attempt)
+    if any(rank.resumed >= latest.request for rank in ranks) or (finished and not attempt.status(0).ending):
+        return None
+    return latest
 
 
 def _read(path: Path) -> HangRecord | None:

@@ -18,9 +18,8 @@ from torchx_prof.analysis.hang import liveness
 from torchx_prof.analysis.hang.diagnose import diagnose
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.json_lines import tell_supervisor
-from torchx_prof.node.hang.hang_watch import CANCELLED
-from torchx_prof.node.hang.tools import InquiryOrder
-from torchx_prof.rundir import hangs, outcome, pulse, stack_request
+from torchx_prof.node.hang.orders import CANCELLED, InquiryOrder
+from torchx_prof.rundir import hangs, outcome, pulse, stack_answers, stack_request
 from torchx_prof.rundir.evidence import RankEvidence
 from torchx_prof.rundir.folder import Attempt
 from torchx_prof.rundir.hangs import HangRecord
@@ -54,6 +53,9 @@ class Inquiry:
 
     def run(self) -> None:
         order = self._order
+        if order.is_over:
+            self._record_pause(f"steps go on after {order.idle_s:,} s")
+            return
         if not self._all_have_stalled() or self._is_anothers():
             return
         evidence = self._ask()
@@ -61,25 +63,36 @@ class Inquiry:
         again = self._ask() if liveness.is_starting(evidence) else None
         earlier = hangs.lasting(self._attempt) if order.earlier else None
         if liveness.is_at_work(evidence, again, min(order.idle_s, order.limit_s)):
-            if earlier and hangs.mark_as_pause(self._attempt, earlier.request, order.idle_s):
-                tell_supervisor(say="the job is at work again, so that was a pause, and no hang")
+            if earlier:
+                self._record_pause("the job is at work again")
             return
         evidence = again or evidence
         idle_s = liveness.idle_s(evidence)
-        # Once a rank has failed, the others show the job's end, and no longer what led to it.
-        failing = outcome.first_failure(self._attempt) or (earlier and any(rank.raised for rank in evidence))
-        if idle_s < order.idle_s / 2 or failing:
+        failure = outcome.first_failure(self._attempt)
+        # Just after a failure the job is most likely being ended. A hand-written srun may leave it hanging.
+        ending = failure is not None and time.time_ns() - failure.time_ns < order.idle_s / 2 * 1e9
+        if idle_s < order.idle_s / 2 or ending or not self._all_have_stalled():
             return
+        # Once ranks have timed out, they no longer show what led to it.
+        spoilt = failure is not None or any(rank.raised for rank in evidence)
+        hang = earlier.hang if earlier and spoilt else diagnose(evidence)
         announced = order.idle_s >= order.limit_s and idle_s >= _SKEW * order.limit_s
-        record = HangRecord(self._request, time.time_ns(), idle_s, diagnose(evidence), announced)
+        record = HangRecord(self._request, time.time_ns(), idle_s, hang, announced)
         if earlier and (earlier.announced, earlier.hang.cause) == (announced, record.hang.cause):
             return
+        # First, so that a record is never left that the supervisor does not know of.
+        tell_supervisor(saves=record.request)
         hangs.save(self._attempt, record, evidence)
-        tell_supervisor(saved=record.request)
         if earlier:
             hangs.remove(self._attempt, earlier.request)
         if announced:
             self._announce(record)
+
+    def _record_pause(self, why: str) -> None:
+        if self._order.earlier and hangs.mark_as_pause(
+            self._attempt, self._order.earlier, self._order.idle_s
+        ):
+            tell_supervisor(say=f"{why}, so that was a pause, and no hang")
 
     def _all_have_stalled(self) -> bool:
         """A rank that makes no steps, such as an evaluator, is no hang while others train."""
@@ -96,7 +109,7 @@ class Inquiry:
 
     def _ask(self) -> list[RankEvidence]:
         self._request = stack_request.post(self._attempt.watch, "hang", self._rank)
-        return stack_request.gather(self._attempt, self._request)
+        return stack_answers.gather(self._attempt, self._request)
 
     def _announce(self, record: HangRecord) -> None:
         folder = shlex.quote(os.path.realpath(self._attempt.run.path))

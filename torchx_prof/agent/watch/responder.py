@@ -1,6 +1,6 @@
-"""A thread that sleeps until the supervisor asks where this process is. Every armed Python has one.
+"""A thread that sleeps until it is asked where this process is. Every armed Python has one.
 
-The supervisor finds it by its name, and sends signals to it alone, so no call of the program is interrupted.
+The examiner finds it by its name, and sends signals to it alone, so no call of the program is interrupted.
 Answers go into a file in memory, which works on a full disk and leaves nothing behind.
 """
 
@@ -70,7 +70,7 @@ class Responder:
     def _open_file(self) -> None:
         made = os.memfd_create(FILE_NAME)
         try:
-            # To append, since the supervisor empties it.
+            # To append, since the examiner empties it.
             self._fd = os.open(f"/proc/self/fd/{made}", os.O_WRONLY | os.O_APPEND)
         finally:
             os.close(made)

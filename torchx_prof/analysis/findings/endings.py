@@ -55,18 +55,23 @@ def pause_of(record: HangRecord) -> Pause:
 
 
 def first_failure(statuses: list[RankStatus], vanished: list[RankStatus]) -> FirstFailure | None:
-    """`vanished` are the ranks whose supervisor never recorded an end, though the job is over."""
+    """`vanished` are the ranks whose supervisor recorded no end, though the job has failed."""
     crashed = [(status.crash, status) for status in statuses if status.crash]
-    if not crashed:
+    first = min(crashed, key=lambda pair: (pair[0].follows_peer, pair[0].time_ns), default=None)
+    if first is not None and not first[0].follows_peer:
+        return _told(first[1], first[0])
+    if len({status.host for status in vanished}) == 1:
+        how = "recorded no end: its supervisor was killed, or could not write to the run folder"
+        return _told(vanished[0], vanished[0].crash or Crash(0), how)
+    if first is None:
         return None
-    crash, status = min(crashed, key=lambda pair: (pair[0].follows_peer, pair[0].time_ns))
-    if crash.follows_peer and 0 < 2 * len(vanished) <= len(statuses):
-        return _told(vanished[0], vanished[0].crash or Crash(0), "vanished with its supervisor")
-    left = [s for s in statuses if s.exit_code == 0 and s.ended_ns and s.ended_ns < crash.time_ns]
-    if crash.follows_peer and 0 < 2 * len(left) <= len(statuses):
-        first = min(left, key=lambda status: status.ended_ns or 0)
-        return _told(first, Crash(0), "exited with code 0 while other ranks still needed it")
-    return _told(status, crash, None)
+    left = [
+        s for s in statuses if s.exit_code == 0 and s.steps_seen and 0 < (s.ended_ns or 0) < first[0].time_ns
+    ]
+    if 0 < 2 * len(left) <= len(statuses):
+        earliest = min(left, key=lambda status: status.ended_ns or 0)
+        return _told(earliest, Crash(0), "exited with code 0 while other ranks still needed it")
+    return _told(first[1], first[0])
 
 
 def failure_finding(failure: FirstFailure) -> Finding:
@@ -83,34 +88,35 @@ def failure_finding(failure: FirstFailure) -> Finding:
     )
 
 
-def _told(status: RankStatus, crash: Crash, how: str | None) -> FirstFailure:
+def _told(status: RankStatus, crash: Crash, how: str | None = None) -> FirstFailure:
     failure = FirstFailure(status.rank if crash.rank is None else crash.rank, status.host, status.exit_code)
     for name in ("step", "exception", "source", "stack", "signal", "allocator", "memory", "follows_peer"):
         setattr(failure, name, getattr(crash, name))
     failure.message = crash.message or None
     who = f"Rank {failure.rank}" + (f" on {status.host}" if status.host else "")
+    sentences = f"{who} {how or _death(crash, status)}.", _allocator(crash.allocator), _memory(crash.memory)
+    failure.text = " ".join(filter(None, sentences))
+    return failure
+
+
+def _death(crash: Crash, status: RankStatus) -> str:
     when = "" if crash.step is None else f" in step {crash.step}"
     at = f" at {shortened(crash.source, 120)}" if crash.source else ""
-    if how is not None:
-        failure.text = f"{who} {how}, and the others then lost their connection to it."
-    elif crash.exception is not None:
-        # The allocator's figures say the same as the rest of that message.
-        first_line = (
-            crash.message.partition("\n")[0].partition(" GPU ")[0]
-            if crash.allocator
-            else crash.message.partition("\n")[0]
-        )
-        said = crash.exception + (f": {shortened(first_line, _LONGEST_MESSAGE)}" if first_line else "")
-        verb = "was the first to lose a peer" if crash.follows_peer else "failed first"
-        failure.text = f"{who} {verb}{when}{at}, with {said.rstrip('.')}."
-    elif crash.signal is not None:
-        failure.text = f"{who} failed first: it was killed by {crash.signal}{when}."
-    elif status.exit_code:
-        failure.text = f"{who} failed first: it exited with code {status.exit_code}{when}{at}."
-    failure.text += "".join(
-        f" {words}" for words in (_allocator(crash.allocator), _memory(crash.memory)) if words
+    if crash.signal is not None:
+        return f"failed first: it was killed by {crash.signal}{when}"
+    if crash.exception is None:
+        ending = (status.ending or "").removeprefix("the program ")
+        how = ending if ending.startswith("could not start") else f"exited with code {status.exit_code}"
+        return f"failed first: it {how}{when}{at}"
+    message = crash.message.partition("\n")[0]
+    # The allocator's figures say the same as the rest of that message.
+    message = message.partition(" GPU ")[0] if crash.allocator else message
+    said = crash.exception + (
+        f": {shortened(message, _LONGEST_MESSAGE).removesuffix('.')}" if message else ""
     )
-    return failure
+    return (
+        f"{'was the first to lose a peer' if crash.follows_peer else 'failed first'}{when}{at}, with {said}"
+    )
 
 
 def _allocator(allocator: Allocator | None) -> str | None:
@@ -145,6 +151,8 @@ def _advice(failure: FirstFailure) -> str:
         if memory.oom_killed or max(memory.job or 0, *memory.rss, 0) >= _NEAR_THE_LIMIT * memory.limit:
             return "Ask for more memory, or use fewer loader workers."
         return "Other processes share that limit. The host's `dmesg` says whether memory ran out."
+    if failure.exit_code == 0:
+        return "Find out why it left early. Ranks with different numbers of batches do that."
     if failure.follows_peer:
         return (
             "This rank is a victim. No rank has recorded a failure of its own, so read the other ranks' logs."

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-from concurrent.futures import Future
 
-from torchx_prof import json_lines
 from torchx_prof.host.clock import Clock
 from torchx_prof.node.capture.capture import Capture
-from torchx_prof.node.hang.examination import Stall
-from torchx_prof.node.hang.tools import HangTools, InquiryOrder
+from torchx_prof.node.hang.orders import CANCELLED, ExaminationOrder, InquiryOrder
+from torchx_prof.node.hang.tools import HangTools, Work
 from torchx_prof.node.task import Task
-from torchx_prof.rundir.evidence import Answer, RankEvidence
 from torchx_prof.rundir.stack_request import StackRequest
 
-CANCELLED = "the job hung, and on_hang=cancel ended it"
 _USUAL_STEPS = 10
 # An agent tells of its steps once a second, so a shorter silence means nothing.
 _LEAST_LIMIT_S = 3.0
@@ -30,6 +26,7 @@ _AGAIN, _MOST_LIMITS_APART = 1.5, 4
 _STANDS_S = 5.0
 # A cancel wakes a stopped rank, and the job may end one more step before it dies.
 _LAST_GASP_S = 1.0
+_RECORDING_S = 10.0
 
 
 class HangWatch:
@@ -44,8 +41,9 @@ class HangWatch:
         self._resuming: tuple[int, float] | None = None  # a request, and when a step after it was seen
         self._idle_s, self._looked_at, self._stepped_at = 0.0, clock.monotonic(), self._agents.stepped_at
         self._usual_s = 0.0
-        self._examination: tuple[int, Future[list[RankEvidence]]] | None = None
-        self._inquiry: Future[int | None] | None = None
+        self._examination: Work[bytes] | None = None
+        self._inquiry: Work[int | None] | None = None
+        self._recording: Work[int | None] | None = None  # of a pause
         # Of the present stall:
         self._inquire_at_s = self._longest_idle_s = 0.0
         self._verdict: int | None = None  # the request of the record that this rank's inquiry has saved
@@ -70,23 +68,26 @@ class HangWatch:
     def poll(self, request: StackRequest | None, usual_step_s: float) -> None:
         self._usual_s = usual_step_s
         self._time_stall()
-        if self._examination is not None and self._examination[1].done():
-            (self.answered, examination), self._examination = self._examination, None
-            self.answer = json_lines.encode(
-                **vars(Answer(self.answered, self._task.rank, examination.result()))
-            )
+        if self._examination is not None and self._examination.is_done():
+            self.answer, self.answered, self._examination = self._examination.result, self.heard, None
         if request is not None and request.number > self.heard and self._examination is None:
             self._hear(request)
-        if self._inquiry is not None and self._inquiry.done():
-            self._verdict, self._inquiry = self._inquiry.result() or self._verdict, None
+        if self._inquiry is not None and self._inquiry.is_done():
+            self._end_inquiry(self._inquiry)
         self._end_pause(self._clock.monotonic() - _LAST_GASP_S)
         if self._inquiry is None and self._capture.program_runs and not self._capture.interrupted:
             self._inquire_if_due()
 
     def close(self) -> None:
         self._time_stall()
+        if self._examination is not None:
+            self._examination.kill()
+        if self._inquiry is not None:
+            self._inquiry.kill()
+            self._end_inquiry(self._inquiry)
         self._end_pause(math.inf)
-        self._tools.close()
+        if self._recording is not None and not self._recording.is_done(_RECORDING_S):
+            self._recording.kill()
 
     def _time_stall(self) -> None:
         now, stepped_at = self._clock.monotonic(), self._agents.stepped_at
@@ -118,10 +119,11 @@ class HangWatch:
                 self._inquire_at_s = self._next_look_s() + self._first_inquiry_s
         agents = self._agents
         step = agents.first_step + agents.steps_seen if agents.steps_seen else None
-        stall = Stall(
-            self._idle_s, step, self._idle_s >= stands_s, dict(agents.ranks), self._capture.program_runs
+        order = ExaminationOrder(
+            request.number, self._task.rank, int(self._idle_s * 1000), step, self._idle_s >= stands_s
         )
-        self._examination = request.number, self._tools.examine(stall)
+        order.logged_ranks = {str(pid): rank for pid, rank in agents.ranks.items()}
+        self._examination = self._tools.examine(order)
 
     def _next_look_s(self) -> float:
         idle_s, limit_s = self._idle_s, self._limit_s
@@ -137,6 +139,9 @@ class HangWatch:
         order = InquiryOrder(int(self._idle_s), int(self._limit_s), self.heard, self._verdict, cancels)
         self._inquiry = self._tools.inquire(order)
 
+    def _end_inquiry(self, inquiry: Work[int | None]) -> None:
+        self._verdict, self._inquiry = inquiry.result or self._verdict, None
+
     def _end_pause(self, stepped_before: float) -> None:
         if (
             self._resuming is not None
@@ -145,5 +150,5 @@ class HangWatch:
         ):
             self.resumed, self._resuming = self._resuming[0], None
         if self._inquiry is None and self._verdict is not None and self._verdict <= self.resumed:
-            self._tools.record_pause(self._verdict, round(self._longest_idle_s))
-            self._verdict = None
+            order = InquiryOrder(round(self._longest_idle_s), 0, self.heard, self._verdict, is_over=True)
+            self._recording, self._verdict = self._tools.inquire(order), None

@@ -1,4 +1,4 @@
-"""The supervisor's end of the responder: asks each of a rank's processes for its stacks, with deadlines."""
+"""The other end of the responder: asks each of a rank's processes for its stacks, with deadlines."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import ctypes
 import os
 import re
 import time
-from collections.abc import Iterable
 
 from torchx_prof import json_lines
 from torchx_prof.agent.watch import responder
@@ -34,6 +33,7 @@ class Questioned:
     def __init__(self, pid: int, parent: int | None) -> None:
         self.pid, self.parent = pid, parent
         self.letter, self._cpu_s = processes.state_and_cpu_s(pid)
+        self.folder = processes.proc_link(pid, "cwd")
         self.busy = False
         self.answer: StacksAnswer | None = None
         self.threads: list[ThreadFrames] = []  # the training thread first
@@ -46,6 +46,15 @@ class Questioned:
         if self.letter in ("T", "t"):
             return "stopped"
         return "running" if self.answer else "gil" if self._dumped and self.threads else "unseen"
+
+    @property
+    def is_python(self) -> bool:
+        return bool(self.threads) or "python" in processes.name_of(self.pid)
+
+    @property
+    def is_loader(self) -> bool:
+        frames = self.threads[0].frames if self.threads else []
+        return any(function == "_worker_loop" and "/torch/" in path for path, _, function in frames)
 
     def ask(self, with_record: bool) -> None:
         self._wants_record = with_record
@@ -119,8 +128,8 @@ class Questioned:
             ctypes.CDLL(None).syscall(*map(ctypes.c_long, (call, self.pid, self._thread, number)))
 
 
-def question(asked: Iterable[Questioned], with_record: bool) -> None:
-    waiting = everyone = list(asked)
+def question(everyone: list[Questioned], with_record: bool) -> None:
+    waiting = everyone
     for process in everyone:
         process.ask(with_record)
     while waiting := [process for process in waiting if process.listen()]:

@@ -18,16 +18,23 @@ def add_endings(loaded: LoadedJob, attempt: Attempt, statuses: list[RankStatus])
     lasting, failure = hangs.lasting(attempt), outcome.first_failure(attempt)
     records = hangs.read_records(attempt)
     loaded.pauses = [pause_of(record) for record in records if record != lasting and record.announced]
-    if failure is None or not failure.interrupted:
-        over = outcome.final_exit_code(attempt) is not None
-        vanished = [_with_readings(s, loaded) for s in statuses if over and s.host and s.exit_code is None]
-        loaded.failure = first_failure(statuses, vanished)
+    # The batch script marks them as ended once srun has returned.
+    lost = [
+        status for status in statuses if status.state == "ended" and status.host and status.exit_code is None
+    ]
+    failed = failure or outcome.final_exit_code(attempt)
+    vanished = [_with_readings(status, loaded) for status in lost if failed]
+    # In a cancel, the ranks that hear of it last may raise.
+    loaded.failure = first_failure([] if failure and failure.interrupted else statuses, vanished)
+    if lasting is None:
+        return
+    first, loaded.failed_first = loaded.failure, failure is not None and failure.time_ns < lasting.time_ns
+    # torch aborts a rank that has waited too long for NCCL.
+    timed_out = first and (first.follows_peer or (first.signal == "SIGABRT" and not loaded.failed_first))
     # Evidence that was only a precaution counts once torch has ended the job for the wait.
-    timed_out = loaded.failure and (loaded.failure.follows_peer or loaded.failure.signal == "SIGABRT")
-    if lasting is not None and (lasting.announced or timed_out):
-        loaded.hang = lasting.hang
+    if lasting.announced or timed_out:
         # The timeout is then no news, and would name a victim.
-        loaded.failure = None if timed_out else loaded.failure
+        loaded.hang, loaded.failure = lasting.hang, None if timed_out else first
 
 
 def _with_readings(status: RankStatus, loaded: LoadedJob) -> RankStatus:
