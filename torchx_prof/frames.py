@@ -13,6 +13,7 @@ _NEVER_SHOWN = ("torch", "torchx_prof", "sitecustomize")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/")
 _STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3\.\d+t?/")
 _OURS = re.compile(r"/(?=torchx_prof/agent/)")
+_WRAPPERS = tuple(f"torchx_prof/agent/{folder}/" for folder in ("marks", "watch", "probes"))
 # torch.compile's name for the part of a function that follows a graph break.
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
 
@@ -71,7 +72,7 @@ def spell_stack(frames: Sequence[Frame], folder: str = "") -> tuple[list[str], s
     for path, line, function in frames:
         origin, name = names.classify(path, "__main__" if path == script == "<string>" else "")
         # The agent's wrappers would make equal stacks differ between ranks.
-        if not name.startswith("torchx_prof/") or path == frames[-1][0]:
+        if not name.startswith(_WRAPPERS):
             lines.append(spell_line(name, line, function))
             innermost[origin] = lines[-1]
     return lines, innermost.get(Origin.USER) or innermost.get(Origin.LIBRARY)

@@ -43,6 +43,29 @@ def test_each_way_to_fail_gives_its_line(start, source, code, exception, step):
     assert (crash.exception, crash.source, crash.step, crash.follows_peer) == (exception, line, step, False)
 
 
+def test_launchers_name_the_child_that_a_signal_killed(start):
+    source = """
+        import os, time, torch
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+        from torchx_prof.agent.crashes import of_exception
+
+        failures = {4: ProcessFailure(0, 70, -15, "none"), 5: ProcessFailure(1, 71, -9, "none")}
+        crash = of_exception(ChildFailedError("train", failures), "")
+        assert (crash.rank, crash.pid, crash.signal) == (5, 71, "SIGKILL")
+
+        def worker(rank):
+            if rank == 1:
+                open("pid", "w").write(str(os.getpid()))
+                os.kill(os.getpid(), 9)
+            time.sleep(1000)
+
+        torch.multiprocessing.start_processes(worker, nprocs=2, start_method="fork")
+    """
+    rank = start(source, backend="none", steps="none").wait(1)
+    (crash,) = rank.sent("crashed", "crash")
+    assert (crash.signal, crash.pid) == ("SIGKILL", int((rank.folder / "pid").read_text()))
+
+
 @pytest.mark.parametrize("ending", ["", "sys.exit()", "sys.exit(0)", "os._exit(0)"])
 def test_a_good_end_tells_of_no_crash(start, ending):
     source = f"{STEP}import pickle\nassert pickle.loads(pickle.dumps(sys.exit)) is sys.exit\n{ending}"

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.runs import source_line
+from torchx_prof.analysis.hang.diagnose import diagnose
 from torchx_prof.node.hang.examination import examine
 from torchx_prof.node.hang.orders import ExaminationOrder
 
@@ -112,6 +113,29 @@ worker.join()
         False,
     ) and evidence.source not in helper.stack
     released(rank)
+
+
+def test_the_children_of_spawn_are_ranks_before_they_join_a_group(start):
+    source = """
+        import os, time, torch
+
+        def worker(rank):
+            open(f"started{rank}", "w").close()
+            if rank == 1:
+                time.sleep(1000)  # asleep
+            store = f"file://{os.getcwd()}/store"
+            torch.distributed.init_process_group("gloo", store, rank=rank, world_size=3)
+
+        torch.multiprocessing.start_processes(worker, nprocs=3, start_method="fork")
+    """
+    rank = start(source, backend="none", steps="none")
+    order = ExaminationOrder(
+        1, 0, 9000, None, True, program=rank.process.pid, env={"CUDA_VISIBLE_DEVICES": ""}
+    )
+    rank.wait_until(lambda: len(list(rank.folder.glob("started*"))) == 3)
+    rank.wait_until(lambda: [each.may_wait for each in examine(order)] == [True, False, True])
+    hang = diagnose(examine(order))
+    assert (hang.ranks, hang.source) == ([1], source_line(rank.folder / "train.py", "# asleep", "worker"))
 
 
 def test_an_unwatched_program_has_no_thread_of_ours(start):

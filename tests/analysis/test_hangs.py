@@ -197,6 +197,9 @@ def test_a_slow_start_or_save_is_spared_for_five_minutes(idle_s, spared):
     joining, asleep = rank(0, may_wait=True, **new), rank(1, **new)
     assert not liveness.is_at_work([joining, asleep], [joining, asleep], 10)
     importing = replace(asleep, busy=True, stack=["<frozen importlib._bootstrap>:1 in _load"])
+    compiling = replace(asleep, helpers=[Helper(7, "unseen", busy=True)])
+    for slow in (compiling, replace(asleep, state="unseen")):
+        assert liveness.is_at_work([joining, slow], [joining, slow], 10) == spared
     for later in (importing, replace(asleep, stack=["train.py:6 in main"]), RankEvidence(1, "silent")):
         assert liveness.is_at_work([joining, asleep], [joining, later], 10) == spared
     saving = rank(1, in_profiler=True, idle_ms=idle_s * 1000)

@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 from types import FrameType
+from typing import Any
 
 from torchx_prof.agent import gpu
 from torchx_prof.agent.source_lines import plain_frames, stack_of
@@ -43,13 +44,12 @@ def _placed(crash: Crash, frames: list[Frame]) -> Crash:
     return crash
 
 
-def _killed_child(error: BaseException) -> Crash | None:
+def _killed_child(error: Any) -> Crash | None:
     """A process that dies of a signal says nothing, but torchrun and `spawn` name it. They send TERM."""
-    fields, rank = vars(error), None
     if type(error).__name__ == "ChildFailedError":
-        failures = [(rank, failure.pid, failure.exitcode) for rank, failure in fields["failures"].items()]
+        failures = [(rank, failure.pid, failure.exitcode) for rank, failure in error.failures.items()]
     elif type(error).__name__ == "ProcessExitedException":
-        failures = [(None, fields.get("error_pid", fields.get("pid")), fields["exit_code"])]
+        failures = [(None, getattr(error, "error_pid", None) or error.pid, error.exit_code)]
     else:
         return None
     for rank, pid, code in failures:

@@ -63,7 +63,7 @@ class PostMortem:
             told = Crash(ended_ns, signal=signals.name(number) if number else None)
         if agents and told.pid is not None and told.pid != self._program and told.rank is None:
             told.rank = agents.ranks.get(told.pid)
-        if agents and agents.steps_seen and told.step is None:
+        if agents and agents.steps_seen and told.signal is not None:
             told.step = agents.first_step + agents.steps_seen
         if told.signal == "SIGKILL" or told.exception == "MemoryError" or "signal: Killed" in told.message:
             told.memory = self._memory(told.pid)

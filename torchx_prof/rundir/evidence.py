@@ -76,6 +76,7 @@ class Helper:
     stack: list[str] = field(default_factory=list)
     source: str | None = None
     loads: bool = False  # it is a DataLoader's worker, and is not waiting for work
+    busy: bool = False
 
 
 @dataclass

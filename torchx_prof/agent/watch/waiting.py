@@ -11,6 +11,7 @@ _WAITING_MODULES = (
     *("torch.distributed.", "torch.nn.parallel.", "torch.futures.", "torch.autograd.", "torch.cuda."),
     *("torch._ops.", "torch._tensor_str.", "torch._C._distributed", "deepspeed.comm.", "horovod.", "mpi4py."),
 )
+_WRAPPERS = "torchx_prof.agent.marks."
 # Native calls have no frame, so these are looked for among the names that the innermost line uses.
 _WAITING_CALL = re.compile(
     r"wait|synchronize|[Bb]arrier|all_?reduce\w*|all_?gather\w*|reduce_scatter\w*|all_?to_?all\w*|broadcast|"
@@ -27,6 +28,9 @@ class StackReader:
         self._names: dict[tuple[CodeType, int], set[str]] = {}
 
     def may_wait(self, frame: FrameType, on_gpu: bool) -> bool:
+        # In a window, the native backward pass is called by a wrapper of ours.
+        while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(_WRAPPERS):
+            frame = frame.f_back
         if f"{frame.f_globals.get('__name__')}.".startswith(_WAITING_MODULES):
             return True
         names = self._names_on(frame.f_code, frame.f_lineno)

@@ -103,7 +103,7 @@ def _death(crash: Crash, status: RankStatus) -> str:
     when = "" if crash.step is None else f" in step {crash.step}"
     at = f" at {shortened(crash.source, 120)}" if crash.source else ""
     if crash.signal is not None:
-        return f"failed first: it was killed by {crash.signal}{when}"
+        return f"failed first: it was killed by {crash.signal}{when and f'{when} or soon after'}"
     if crash.exception is None:
         ending = (status.ending or "").removeprefix("the program ")
         how = ending if ending.startswith("could not start") else f"exited with code {status.exit_code}"
@@ -151,6 +151,8 @@ def _advice(failure: FirstFailure) -> str:
         if memory.oom_killed or max(memory.job or 0, *memory.rss, 0) >= _NEAR_THE_LIMIT * memory.limit:
             return "Ask for more memory, or use fewer loader workers."
         return "Other processes share that limit. The host's `dmesg` says whether memory ran out."
+    if failure.signal == "SIGABRT":
+        return "Read its log. If a collective timed out or did not match, another rank may be the cause."
     if failure.exit_code == 0:
         return "Find out why it left early. Ranks with different numbers of batches do that."
     if failure.follows_peer:

@@ -58,11 +58,15 @@ def _is_in_a_call(rank: RankEvidence) -> bool:
 
 def _place(rank: RankEvidence) -> object:
     # A rank that waits may poll, at now this line and now that.
-    return rank.rank, rank.state, rank.source if rank.may_wait else rank.stack
+    helpers = [(helper.pid, helper.source) for helper in rank.helpers]
+    return rank.rank, rank.state, rank.source if rank.may_wait else rank.stack, helpers
 
 
 def _is_loading(rank: RankEvidence) -> bool:
-    """Its supervisor has yet to start the program, or the program reads its libraries."""
-    if not rank.time_ns:
-        return rank.state != "ended"
-    return (rank.busy or rank.in_kernel) and any(line.startswith("<frozen importlib") for line in rank.stack)
+    """Its Python has yet to start, or reads its libraries, or a child works for it."""
+    if rank.state in ("silent", "unseen"):
+        return True
+    imports = (rank.busy or rank.in_kernel) and any(
+        line.startswith("<frozen importlib") for line in rank.stack
+    )
+    return imports or any(helper.busy for helper in rank.helpers)

@@ -132,7 +132,7 @@ def _helper(process: Questioned, spy: PySpy) -> Helper:
     stack, source = spell_stack(frames[max(starts, default=0) :], process.folder)
     # A worker waits for work in a queue, which is none of the program's lines.
     works = source is not None or any(line.startswith(_LOADER_FETCH) for line in stack)
-    return Helper(process.pid, process.state, stack, source, process.is_loader and works)
+    return Helper(process.pid, process.state, stack, source, process.is_loader and works, process.busy)
 
 
 def _gpus(visible: str | None) -> list[GpuState]:

@@ -20,6 +20,7 @@ class ExaminationOrder:
     program: int | None = None  # None once it has ended
     ending: str | None = None
     host: str | None = None
+    tasks: int = 1
     launcher: bool = False
     env: dict[str, str] = field(default_factory=dict)
 

@@ -53,8 +53,11 @@ class Questioned:
 
     @property
     def is_loader(self) -> bool:
+        return self.is_inside("/torch/utils/data/", "_worker_loop")
+
+    def is_inside(self, folder: str, function: str) -> bool:
         frames = self.threads[0].frames if self.threads else []
-        return any(function == "_worker_loop" and "/torch/" in path for path, _, function in frames)
+        return any(name == function and folder in path for path, _, name in frames)
 
     def ask(self, with_record: bool) -> None:
         self._wants_record = with_record

@@ -62,6 +62,7 @@ class HangTools:
         """Gives the rank's answer as a line, or nothing."""
         task, status, program = self._task, self._record.status, self._program
         order = replace(order, host=status.host, ending=status.ending, launcher=task.launcher)
+        order.tasks = task.world_size
         order.program = program.pid if program.returncode is None else None
         order.env = {name: task.env[name] for name in VARIABLES if name in task.env}
         return Work(["node.hang.examination"], order, b"", bytes.__add__)

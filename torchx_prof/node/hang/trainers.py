@@ -30,7 +30,26 @@ def find_trainers(order: ExaminationOrder, tree: list[Questioned]) -> dict[Ident
         identity = _identity(order, process)
         if identity not in chosen or fitness(process) > fitness(chosen[identity]):
             chosen[identity] = process
-    return {identity: process for identity, process in chosen.items() if identity.launched} or chosen
+    return (
+        {identity: process for identity, process in chosen.items() if identity.launched}
+        or _spawned(order, tree)
+        or chosen
+    )
+
+
+def _spawned(order: ExaminationOrder, tree: list[Questioned]) -> dict[Identity, Questioned]:
+    """Until they join a group, the children of `torch.multiprocessing.spawn` go by when they started."""
+    parent = next((process for process in tree if process.is_inside("/torch/multiprocessing/", "join")), None)
+    children = [process for process in tree if parent and process.parent == parent.pid and process.is_python]
+    ranks = sorted(
+        (p for p in children if "resource_tracker" not in processes.proc_text(p.pid, "cmdline")), key=_start
+    )
+    first, size = order.rank * len(ranks), order.tasks * len(ranks)
+    return {Identity(first + local, True, size): process for local, process in enumerate(ranks)}
+
+
+def _start(process: Questioned) -> tuple[int, int]:
+    return int((processes.identity(process.pid) or ":0").partition(":")[2]), process.pid
 
 
 def _identity(order: ExaminationOrder, process: Questioned) -> Identity:
