@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from tests.needs import ROOT, unavailable
 from tests.support.runs import source_line
 from torchx_prof.analysis.hang.diagnose import diagnose
+from torchx_prof.host import processes
 from torchx_prof.node.hang.examination import examine
 from torchx_prof.node.hang.orders import ExaminationOrder
 
@@ -17,18 +19,25 @@ os.mkfifo("release")
 
 def größe(library=ctypes.PyDLL):
     secret, fifo = "hunter2", os.open("release", os.O_RDWR)
-    open("blocked", "w").close()
+    os.symlink(str(os.getpid()), "blocked")
     # A signal ends a poll early, whatever its handler asks for.
     assert library(None).poll((ctypes.c_int * 2)(fifo, 1), 1, -1) == 1
 """
 
 
-def examined(rank):
-    rank.wait_until((rank.folder / "blocked").exists)
-    order = ExaminationOrder(
-        1, 0, 9000, None, True, program=rank.process.pid, env={"CUDA_VISIBLE_DEVICES": ""}
-    )
-    (evidence,) = examine(order)
+def look_at(rank, path=""):
+    env = {"CUDA_VISIBLE_DEVICES": "", "PATH": str(path)}
+    return examine(ExaminationOrder(1, 0, 9000, None, True, program=rank.process.pid, env=env))
+
+
+def wait_until_blocked(rank):
+    rank.wait_until((link := rank.folder / "blocked").is_symlink)
+    rank.wait_until(lambda: processes.state_and_cpu_s(int(os.readlink(link)))[0] in "ST")
+
+
+def examined(rank, path=""):
+    wait_until_blocked(rank)
+    (evidence,) = look_at(rank, path)
     return evidence
 
 
@@ -51,7 +60,8 @@ threading.Thread(target=upload, name="uploader", daemon=True).start()
 faulthandler.enable()
 faulthandler.register(signal.SIGUSR1)
 faulthandler.dump_traceback_later(1000)
-time.sleep(0.2)
+while "upload" not in repr(sys._current_frames()):
+    time.sleep(0.01)
 größe(ctypes.{library})
 assert faulthandler.is_enabled() and threading.active_count() == 2
 assert threading.current_thread() is threading.main_thread()
@@ -90,10 +100,23 @@ größe(ctypes.{library})
 
 def test_a_stopped_process_stays_stopped_and_goes_on_unharmed(start):
     rank = start(f"{PRELUDE}\ngröße(ctypes.CDLL)")
-    rank.wait_until((rank.folder / "blocked").exists)
+    wait_until_blocked(rank)
     rank.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, rank.process.pid, os.WSTOPPED)
     assert [examined(rank).state, examined(rank).state] == ["stopped"] * 2
+    rank.process.send_signal(signal.SIGCONT)
+    released(rank)
+
+
+def test_py_spy_adds_native_frames_and_the_line_of_a_stopped_process(start):
+    if not (ROOT / ".tools/py-spy/bin/py-spy").exists():
+        unavailable("py-spy", "make tools")
+    rank, folder = start(f"{PRELUDE}\ngröße()"), ROOT / ".tools/py-spy/bin"
+    assert "poll" in examined(rank, folder).native[-1]
+    rank.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, rank.process.pid, os.WSTOPPED)
+    stopped = examined(rank, folder)
+    assert (stopped.state, stopped.source) == ("stopped", blocked_line(rank))
     rank.process.send_signal(signal.SIGCONT)
     released(rank)
 
@@ -105,9 +128,10 @@ worker = multiprocessing.get_context("fork").Process(target=größe, args=(ctype
 worker.start()
 worker.join()
 """
-    evidence = examined(rank := start(source, command=["sh", "-c", f"{sys.executable} train.py; true"]))
-    (helper,) = evidence.helpers
-    assert evidence.source == source_line(rank.folder / "train.py", "join()", "<module>")
+    rank = start(source, command=["sh", "-c", f"{sys.executable} train.py; true"])
+    joining = source_line(rank.folder / "train.py", "join()", "<module>")
+    rank.wait_until(lambda: examined(rank).source == joining)
+    (helper,) = (evidence := examined(rank)).helpers
     assert (helper.source, helper.loads) == (
         blocked_line(rank),
         False,
@@ -129,12 +153,9 @@ def test_the_children_of_spawn_are_ranks_before_they_join_a_group(start):
         torch.multiprocessing.start_processes(worker, nprocs=3, start_method="fork")
     """
     rank = start(source, backend="none", steps="none")
-    order = ExaminationOrder(
-        1, 0, 9000, None, True, program=rank.process.pid, env={"CUDA_VISIBLE_DEVICES": ""}
-    )
     rank.wait_until(lambda: len(list(rank.folder.glob("started*"))) == 3)
-    rank.wait_until(lambda: [each.may_wait for each in examine(order)] == [True, False, True])
-    hang = diagnose(examine(order))
+    rank.wait_until(lambda: [each.may_wait for each in look_at(rank)] == [True, False, True])
+    hang = diagnose(look_at(rank))
     assert (hang.ranks, hang.source) == ([1], source_line(rank.folder / "train.py", "# asleep", "worker"))
 
 

@@ -202,6 +202,7 @@ def test_a_slow_start_or_save_is_spared_for_five_minutes(idle_s, spared):
         assert liveness.is_at_work([joining, slow], [joining, slow], 10) == spared
     for later in (importing, replace(asleep, stack=["train.py:6 in main"]), RankEvidence(1, "silent")):
         assert liveness.is_at_work([joining, asleep], [joining, later], 10) == spared
+    assert liveness.is_at_work([rank(0, idle_ms=idle_s * 1000), importing], None, 10) == spared
     saving = rank(1, in_profiler=True, idle_ms=idle_s * 1000)
     assert liveness.is_at_work([saving], None, 10) == spared
     assert not liveness.is_at_work(others(0, in_profiler=True), None, 10)

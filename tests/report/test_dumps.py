@@ -26,22 +26,26 @@ def dump(name):
         os.makedirs(f"{name}-{form}", exist_ok=True)
         pathlib.Path(f"{name}-{form}/trace_{rank}").write_bytes(content)
 
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+def all_have_ended():
+    return b'"retired":false' not in native._dump_fr_trace_json()
+
 rank = next((number for number in (1, 2) if not os.fork()), 0)
 dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=3)
 own = dist.new_group()
 dist.all_reduce(torch.ones(3), group=own)
 dist.barrier()
-time.sleep(0.5)
+wait_until(all_have_ended)
 dump("healthy")
 if rank != 1:
     work = dist.all_reduce(torch.ones(3), group=own, async_op=True)
 dump("waiting")
-dist.barrier()
-if rank != 1:
-    try:
-        work.wait()
-    except RuntimeError:
-        time.sleep(0.5)
+wait_until(lambda: len(os.listdir("waiting-json")) == 3)
+# The others' call fails as rank 1 exits.
+wait_until(all_have_ended)
 dump("failed")
 if rank == 0:
     os.wait(), os.wait()

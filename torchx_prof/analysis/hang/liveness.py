@@ -32,17 +32,19 @@ def is_at_work(evidence: list[RankEvidence], again: list[RankEvidence] | None, l
     latest = again or evidence
     if _collectives_flow(latest, limit_s / 2):
         return True
-    if any(rank.in_profiler and not _is_in_a_call(rank) for rank in latest) and idle_s(latest) < _PATIENCE_S:
+    saving = any(rank.in_profiler and not _is_in_a_call(rank) for rank in latest)
+    loading = any(rank.step is None and _is_loading(rank) for rank in latest)
+    if (saving or loading) and idle_s(latest) < _PATIENCE_S:
         return True
     if again is None:
         return False
     if not is_starting(again):
         return True
-    moves = list(map(_place, evidence)) != list(map(_place, again)) or any(map(_is_loading, again))
+    moves = list(map(_place, evidence)) != list(map(_place, again))
     if any(rank.may_wait or _is_in_a_call(rank) for rank in again):
         return moves and idle_s(again) < _PATIENCE_S
     # Its steps may just not be ours to see, as in inference.
-    return moves or any(rank.busy for rank in again)
+    return moves or any(rank.busy or _is_loading(rank) for rank in again)
 
 
 def _collectives_flow(evidence: list[RankEvidence], within_s: float) -> bool:

@@ -97,7 +97,8 @@ def _add_stacks(evidence: RankEvidence, process: Questioned, spy: PySpy) -> None
 
 
 def _is_ours(thread: ThreadFrames) -> bool:
-    return not thread.frames or "/torchx_prof/agent/" in thread.frames[0][0]
+    own = (path for path, _, _ in thread.frames if not path.endswith("/threading.py"))
+    return not thread.frames or "/torchx_prof/agent/" in next(own, "")
 
 
 def _is_autograd(frame: Frame) -> bool:

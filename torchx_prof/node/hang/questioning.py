@@ -90,7 +90,9 @@ class Questioned:
 
     def measure_cpu(self) -> None:
         letter, cpu_s = processes.state_and_cpu_s(self.pid)
-        self.busy = cpu_s - self._cpu_s > _BUSY_SHARE * (time.monotonic() - self._began)
+        # On a crowded host, one that is ready to run gets little time.
+        ready = self.letter == letter == "R"
+        self.busy = ready or cpu_s - self._cpu_s > _BUSY_SHARE * (time.monotonic() - self._began)
         # A process may only have been passing through the kernel.
         self.letter = "S" if self.letter == "D" != letter else self.letter
 
