@@ -259,10 +259,8 @@ class Supervisor:
         peers = shutdown.peer_failure()
         if shutdown.cause is None or (peers is not None and not peers.interrupted):
             with self._isolate_profiler_errors():
-                agents, returned = (
-                    self._capture.agents if self._capture else None,
-                    self._program.returncode or 0,
-                )
+                agents = self._capture.agents if self._capture else None
+                returned = self._program.returncode or 0
                 since_ns = (shutdown.ending_since_ns or ended_ns) if shutdown.cause else None
                 status.crash = self._post_mortem.crash(agents, returned, ended_ns, since_ns)
         if status.crash is not None and not status.crash.follows_peer:
