@@ -36,6 +36,14 @@ DEADLINE_S = 240
 AGENT_MARKS = (PHASE_MARK, SOURCE_MARK, COMM_MARK, WAIT_MARK)
 ON_ONE_CPU = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 
+# Like the product's keeper, it outlives nsys's import. nsys kills the importer once the process that it
+# launched has ended, and a late kill spoils both the stream and the report.
+_KEEPER = """
+: >launched; setsid "$@"; code=$?; unset LD_PRELOAD
+while pgrep -f "^[^ ]*QdstrmImporter .*$PWD/" >>importers; do sleep 0.05; done
+exit $code
+"""
+
 # `work(i)` leaves a range that says which iteration of the program's own loop a step holds.
 PRELUDE = """
 import os, signal, sys, time
@@ -224,7 +232,7 @@ class Rank:
         """nsys's daemon dies now and then as it starts, so the supervisor starts it again."""
         flags = _nsys_flags(self.nsys, steps) | {"output": str(self.scratch / "report")}
         launched = self.folder / "launched"
-        announce = ["/bin/sh", "-c", f': >{launched.name}; exec "$@"', "sh"]
+        announce = ["/bin/sh", "-c", _KEEPER, "sh"]
         for _ in range(NSYS_STARTS):
             self._start([self.nsys, "profile", *spell(flags), *announce, *command], env)
             self.wait_until(lambda: self.process.returncode is not None or launched.exists())
