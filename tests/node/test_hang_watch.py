@@ -66,6 +66,12 @@ def test_evidence_is_due_after_the_timeout_and_ten_steps_but_before_torch_ends_t
     assert rank.hang_tools.orders[0].limit_s == limit_s
 
 
+def test_one_pause_that_was_not_marked_as_long_does_not_raise_the_limit(make):
+    step(rank := make(hang_timeout=10), count=3)
+    step(rank, step_s=12)
+    assert first_inquiry_s(rank) == pytest.approx(10, abs=1)
+
+
 def test_a_job_that_steps_is_never_asked(make):
     rank = make(hang_timeout=5)
     for _ in range(30):

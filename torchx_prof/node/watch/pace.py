@@ -48,6 +48,12 @@ class PaceMeter:
         return _mean(latest) or self.step_us
 
     @property
+    def usual_step_us(self) -> int:
+        """The median of the last batches. A pause in a window is not marked as long, and spoils a mean."""
+        means = sorted(_mean([batch]) for batch in self._usual)
+        return means[(len(means) - 1) // 2] if means else 0
+
+    @property
     def short_step_us(self) -> int:
         """A job that has slowed may speed up again, and must still hear of a window in time."""
         fastest = min((_mean([batch]) for batch in self._usual), default=self.step_us)

@@ -70,7 +70,7 @@ class Watch:
         self._pass_log_on()
         if (request := self._relay.request) is not None and request != self._heard:
             self._take(request)
-        self.hangs.poll(self._relay.stack_request, self._pace.latest_step_us / 1e6)
+        self.hangs.poll(self._relay.stack_request, self._pace.usual_step_us / 1e6)
         self._relay.answer = self.hangs.answer
         if self._relay.problem:
             self._record.note(self._relay.problem)
