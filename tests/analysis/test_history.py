@@ -2,12 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from tests.analysis.simulated_log import GIB, MIB, WAIT, Part, SimulatedJob, healthy, with_fault
 from torchx_prof.analysis.blame.where import Where
 from torchx_prof.analysis.findings.finding import Finding
 from torchx_prof.analysis.history.analysis import SavedWindow
+from torchx_prof.analysis.history.levels import slow_stretch
 from torchx_prof.node.watch.trigger import SlowTrigger
 
 MS = 1_000_000
@@ -222,3 +224,10 @@ def test_an_input_stall(ranks):
     )
     assert (found.ranks, found.where.source) == (ranks, part.line)
     assert found.lost_ns_per_step == pytest.approx(83 * MS, rel=0.01)
+
+
+@pytest.mark.parametrize(("late_steps", "start", "during_us"), [(40, 300, 260_000), (12, 208, 64_000)])
+def test_a_small_rise_is_not_the_start_of_a_far_larger_one_that_lasts(late_steps, start, during_us):
+    lengths = [52_000] * 208 + [64_000] * 92 + [260_000] * late_steps
+    stretch = slow_stretch(np.array([[step, 1, 0, us] for step, us in enumerate(lengths)]), 1.2)
+    assert (stretch.rows.start, stretch.during_us) == (start, during_us)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _DEPTH = 4
 _SHORTEST_LEVEL = 10  # steps
 _SAME_LEVEL, _RAISED, _JUMP = 1.06, 1.08, 1.15
+# A jump that is worth this many of an earlier one is the slowdown, and the earlier one is not its start.
+_DWARFS = 2
 
 
 class SlowStretch(NamedTuple):
@@ -37,11 +39,14 @@ def slow_stretch(rows: Column, factor: float) -> SlowStretch | None:
         raised = list(itertools.takewhile((_RAISED * before).__le__, levels[first:]))
         if not raised or earlier[:, COUNT].sum() < FEWEST_STEPS:
             continue
-        jumps = [after >= _JUMP * last for last, after in itertools.pairwise([levels[first - 1], *raised])]
-        if not jumps[0] and any(jumps):
+        rises = [after / max(last, 1e-3) for last, after in itertools.pairwise([levels[first - 1], *raised])]
+        jumps, steepest = [rise >= _JUMP for rise in rises], rises.index(max(rises))
+        span = range(edges[first], edges[first + len(raised)])
+        lasting = rows[edges[first + steepest] : span.stop, COUNT].sum() >= FEWEST_STEPS
+        dwarfed = jumps[0] and lasting and rises[steepest] > rises[0] ** _DWARFS
+        if dwarfed or (not jumps[0] and any(jumps)):
             # A later level is the real start.
             continue
-        span = range(edges[first], edges[first + len(raised)])
         slow = rows[span.start : span.stop]
         gradual = not jumps[0] and len(raised) > 1
         during = max(raised) if gradual else quantile(slow)
