@@ -90,6 +90,8 @@ def load_report(
     patterns = _pattern("--comm-kernels", comm_kernels), _pattern("--step-range", step_range)
     reader = Reader(ReadOptions(_checked_nsys(nsys), *patterns), jobs, progress)
     figures = _checked_figures({"model_flops": model_flops, "peak_tflops": peak_tflops})
+    origin: dict[str, Any] = {"paths": list(map(str, given)), "nsys": reader.options.nsys, "window": window}
+    origin |= {"comm_kernels": patterns[0], "step_range": patterns[1]}
     if len(given) == 1 and (place := place_in_run(given[0])):
         from torchx_prof.report.load.run_folder import load_run
 
@@ -98,14 +100,14 @@ def load_report(
         loaded = load_run(place.run, attempt, reader, window, step_log)
         launched = place.run.manifest.get("options")
         figures = _checked_figures(launched if isinstance(launched, dict) else {}, " (in run.json)") | figures
-        return Report(replace(loaded, **figures))
+        return Report(replace(loaded, **origin, **figures))
     if runs := [path for path in given if RunDir(path).holds_run()]:
         raise BadInput(f"{runs[0]} is a run folder. Give it alone, or compare two with `torchx-prof diff`.")
     if attempt is not None:
         raise BadInput(
             f"--attempt {attempt} needs a run folder, and {given[0]} has no run.json. Leave it out."
         )
-    return Report(replace(load_files(given, reader, window), **figures))
+    return Report(replace(load_files(given, reader, window), **origin, **figures))
 
 
 def _checked_paths(arguments: Iterable[_Path | Iterable[_Path]]) -> list[Path]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -72,6 +73,12 @@ class LoadedJob:
     attempt_notes: list[str] = field(default_factory=list)  # on the choice of it
     model_flops: float | None = None
     peak_tflops: float | None = None
+    # For going back to the traces: the paths as they were given, and how they were read.
+    paths: list[str] = field(default_factory=list)
+    nsys: str | None = None
+    comm_kernels: re.Pattern[str] | None = None
+    step_range: re.Pattern[str] | None = None
+    window: int | None = None
 
     @property
     def history(self) -> History | None:
