@@ -9,6 +9,7 @@ from msgspec import Struct
 from torchx_prof.analysis.units import duration
 from torchx_prof.errors import BadInput
 from torchx_prof.report.model import BREAKDOWN, ReportModel
+from torchx_prof.rundir.facts import RunFacts
 from torchx_prof.summary.model import TABLES
 
 # The verdict also gives the mean's change where that is this many points from the median's.
@@ -21,6 +22,29 @@ class Change(Struct, gc=False):
     after_ns: int | None
     change_ns: int
     change_pct: float | None
+
+
+class Difference(Struct, gc=False):
+    """A fact on which the runs differ: the command, the commit, a version or a profile option."""
+
+    name: str
+    before: str | None  # None where a run has no such fact
+    after: str | None
+
+
+def differences(before: RunFacts | None, after: RunFacts | None) -> list[Difference]:
+    if before is None or after is None:
+        return []
+    old, new = before.labelled(), after.labelled()
+    # An older folder lacks some facts only because they were not recorded then.
+    both_recorded = before.command is not None and after.command is not None
+    names = [name for name in old | new if both_recorded or (name in old and name in new)]
+    old_options, new_options = before.labelled_options(), after.labelled_options()
+    names += [name for name in old_options if name in new_options]
+    old, new = old | old_options, new | new_options
+    return [
+        Difference(name, old.get(name), new.get(name)) for name in names if old.get(name) != new.get(name)
+    ]
 
 
 def change(name: str, before: int | None, after: int | None) -> Change:
@@ -47,6 +71,7 @@ class Comparison:
                 f"{unmarked.name} has no step marks, and the other run has. Record both with them."
             )
         self.before, self.after = before, after
+        self.differences = differences(before.loaded.facts, after.loaded.facts)
         self.step = change("step" if before.job.marked else "span", before.job.step_ns, after.job.step_ns)
         self.mean_step = change("mean step", before.job.mean_step_ns, after.job.mean_step_ns)
         self.breakdown = [

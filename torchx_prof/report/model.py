@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from torchx_prof.analysis.history.analysis import HistoryEntry
     from torchx_prof.analysis.history.digest import Digest
     from torchx_prof.analysis.history.model import History
+    from torchx_prof.rundir.facts import RunFacts
     from torchx_prof.rundir.hangs import Hang
 
 BREAKDOWN = {
@@ -73,6 +74,7 @@ class LoadedJob:
     attempt_notes: list[str] = field(default_factory=list)  # on the choice of it
     model_flops: float | None = None
     peak_tflops: float | None = None
+    facts: RunFacts | None = None  # None for loose files
     # For going back to the traces: the paths as they were given, and how they were read.
     paths: list[str] = field(default_factory=list)
     nsys: str | None = None
@@ -189,6 +191,11 @@ class ReportModel:
                 )
             )
         return entries
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """The run's command, commit and versions, as label and text. Empty for loose files."""
+        return self.loaded.facts.labelled() if self.loaded.facts else {}
 
     @property
     def complete(self) -> bool:

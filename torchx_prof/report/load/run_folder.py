@@ -18,6 +18,7 @@ from torchx_prof.report.load.trace_file import Reading
 from torchx_prof.report.load.window_numbers import check_window
 from torchx_prof.report.model import LoadedJob, StepLog
 from torchx_prof.rundir import hangs
+from torchx_prof.rundir.facts import RunFacts
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.status import FileKind, RankStatus, WindowStatus
 from torchx_prof.summary.lean import mark_tables_in_use
@@ -57,6 +58,7 @@ def load_run(
     loaded = LoadedJob(
         str(run.manifest.get("name") or run.path.resolve().name), [], attempt_notes=notes, attempt=attempt
     )
+    loaded.facts = RunFacts.from_manifest(run.manifest)
     loaded.running = any(status.state != "ended" for status in statuses)
     loaded.whole_run = index is None
     triggered = any(window.origin == "triggered" for status in statuses for window in status.windows)
