@@ -39,7 +39,12 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    except Exception:
+        importlib.import_module(f"{__name__}.launch.compatibility").explain_failed_import(name)
+        raise
+    value = globals()[name] = getattr(home, name)
     return value
 
 

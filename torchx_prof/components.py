@@ -1,6 +1,7 @@
 """Profile a distributed PyTorch job."""
 
 # torchx takes every function in this module for a component, so only modules are imported.
+# It also loads this module to run any other component, so what needs its internals is imported on use.
 import typing
 from typing import Optional
 
@@ -8,9 +9,8 @@ import torchx
 from torchx import specs
 
 from torchx_prof import errors
-from torchx_prof.launch import component_options, hook, scripts
+from torchx_prof.launch import component_options
 from torchx_prof.options import profile
-from torchx_prof.plan import command_app
 
 
 @component_options.with_profile_options
@@ -25,7 +25,7 @@ def component(
     memMB: Optional[str] = None,
     env: Optional[str] = None,
     name: str = "/",
-    image: str = torchx.IMAGE,
+    image: str = getattr(torchx, "IMAGE", ""),
     max_retries: int = 0,
     rdzv_port: Optional[str] = None,
     args: Optional[str] = None,
@@ -50,6 +50,9 @@ def component(
         args: more script_args, in one text that is split as by a shell; a dash-word may repeat here
     """
     with component_options.refusing():
+        from torchx_prof.launch import hook, scripts
+        from torchx_prof.plan import command_app
+
         if script is not None and m is not None:
             raise errors.BadInput(f"--script {script!r} and -m {m!r} each name a program. Give one of them.")
         program = [script] if script is not None else ["-m", m] if m is not None else []
@@ -86,6 +89,8 @@ def wrap(
         args: more component_args, in one text that is split as by a shell; a dash-word may repeat here
     """
     with component_options.refusing():
+        from torchx_prof.launch import hook
+
         chosen = profile.Profile(**options)
         app = component_options.inner_app(component, component_options.all_words(component_args, args))
         return hook.profile_app(app, chosen)

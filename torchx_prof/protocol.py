@@ -34,8 +34,11 @@ class Event:
     pid: int = field(default_factory=os.getpid, kw_only=True)
 
 
+@dataclass
 class Imported(Event):
     """A process that could take on the agent has imported torch."""
+
+    versions: dict[str, str] = field(default_factory=dict)  # of Python, torch, CUDA and NCCL
 
 
 class Loaded(Event):

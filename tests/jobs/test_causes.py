@@ -137,7 +137,7 @@ def test_doctor_on_the_compute_nodes(cluster):
     assert [answer["host"] for answer in answers] == ["n1", "n2"]
     for answer in answers:
         checks = {check["name"]: check for check in answer["checks"]}
-        assert list(checks) == ["slurm", "output", "scratch", "nvml", "nsys", "window", "counters"]
+        assert " ".join(checks) == "torchx submitit slurm output scratch nvml nsys window counters"
         assert "3 of 3 steps" in checks["window"]["text"]
         assert all(check["fix"] for check in checks.values() if check["result"] != "ok")
 

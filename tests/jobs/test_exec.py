@@ -1,9 +1,11 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
 
 from tests.needs import ROOT
+from tests.support.repository import make_repository
 from tests.support.runs import (
     LIGHT,
     TRAIN,
@@ -16,6 +18,7 @@ from tests.support.runs import (
     succeeded,
     torchx_prof,
 )
+from torchx_prof import load_report
 
 
 def only_run():
@@ -25,8 +28,12 @@ def only_run():
 
 @pytest.mark.parametrize("script", ["srun.sbatch", "torchrun.sbatch"])
 def test_the_example_batch_scripts(cluster, gpus, script):
+    commit = make_repository()
     batch_job(ROOT / "slurm" / script, TRAIN)
     status = succeeded(only_run())
+    manifest = json.loads((only_run() / "run.json").read_text())
+    assert TRAIN in manifest["command"] and manifest["git"] == {"commit": commit, "dirty": False}
+    assert manifest["versions"].keys() >= {"torchx_prof", "python", "torch", "nsys"}
     assert captured(only_run()) == on_each(4, range(10, 15))
     assert sorted(rank.host for rank in status.ranks if rank.metrics_source == "nsys") == ["n1", "n2"]
     assert (only_run() / "report.html").exists()
@@ -73,8 +80,10 @@ def test_alone_in_a_batch_script_it_is_one_rank(cluster):
 
 def test_two_sruns_of_one_job_lose_nothing(cluster):
     srun = f"srun torchx-prof exec --out=run --steps=%s -- {' '.join(LIGHT)}"
-    batch_job("--nodes=2", f"--wrap={srun % '1:2'}; {srun % '4:5'}")
+    batch_job("--nodes=2", f"--wrap={srun % '1:2'} first; {srun % '4:5'} wandb.key=hunter2")
     assert [captured("run", attempt) for attempt in (0, 1)] == [on_each(2, [1]), on_each(2, [4])]
+    commands = [load_report("run", attempt=attempt).facts["command"] for attempt in (0, 1)]
+    assert [command.split()[-1] for command in commands] == ["first", "'wandb.key=***'"]
 
 
 def test_runs_of_three_sizes_with_one_out_get_a_folder_each(cluster):

@@ -1,4 +1,5 @@
 import html
+import importlib.metadata
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from torchx.specs import AppDef, Resource, Role
 
 from tests.report.large import assert_merging_changes_nothing, node_files_in
 from tests.support.cluster import eventually
+from tests.support.repository import make_repository
 from tests.support.runs import (
     LIGHT,
     TRAIN,
@@ -31,6 +33,7 @@ MAIN_JOB = ["prof.component", "-j", "2x2", "--gpu", "2", "--script", TRAIN, "--s
 
 
 def test_torchx_run_leaves_a_report_per_rank_with_the_steps_asked_for(scheduler):
+    commit = make_repository()
     done = torchx("run", "-s", scheduler, "--log", *MAIN_JOB)
     (run_dir,) = Path("prof-runs").glob("train-*")
     assert f"run folder: {run_dir.absolute()}" in done.stderr
@@ -47,6 +50,12 @@ def test_torchx_run_leaves_a_report_per_rank_with_the_steps_asked_for(scheduler)
     assert sorted(sum(bool(member.windows) for member in node.members) for node in merged) in ([2, 2], [4])
     assert_merging_changes_nothing(run_dir)
 
+    manifest = json.loads((run_dir / "run.json").read_text())
+    assert manifest["command"].endswith(f" {TRAIN}") and "nsys" not in manifest["command"]
+    assert manifest["git"] == {"commit": commit, "dirty": False}
+    assert manifest["versions"]["torch"].startswith(importlib.metadata.version("torch"))
+    assert manifest["versions"].keys() >= {"torchx_prof", "torchx", "python", "nsys"}
+
 
 @pytest.mark.parametrize("version", ["nsys", "old_nsys"])
 def test_submit_runs_the_main_job(cluster, version, request):
@@ -56,6 +65,8 @@ def test_submit_runs_the_main_job(cluster, version, request):
     assert captured(job.run_dir) == on_each(4, [3, 4, 5])
     assert [rank.host for rank in status.ranks] == ["n1", "n1", "n2", "n2"]
     assert "iteration 15" in job.logs(0)
+    assert job.report().facts["nsys"] == run(profile.nsys, "--version").stdout.split()[-1]
+    assert "commit" not in job.report().facts
     steps = [[step["step"] for step in rank["steps"]] for rank in job.report().to_json()["ranks"]]
     assert steps == [[3, 4, 5]] * 4
     steps_of_job = cluster.inside("sacct", "--noheader", "--parsable2", "--format=JobID", f"--jobs={job.id}")
@@ -72,6 +83,7 @@ def test_the_torch_backend_needs_no_nsys(cluster):
     assert captured(job.run_dir) == {1: [3, 4, 5], 2: [3, 4, 5]}
     assert ["aten::addmm" in job.logs(rank, "stderr") for rank in (1, 2)] == [True, False]
     assert {row["step"] for row in job.report().to_json()["tensor_stats"]} == {3, 4, 5}
+    assert {"torch", "nsys"} & job.report().facts.keys() == {"torch"}
 
 
 def test_ranks_get_torchruns_variables_and_all_of_their_nodes_gpus(cluster, tmp_path):
@@ -182,6 +194,7 @@ def test_empty_values_survive_the_trip_to_the_node(cluster, gpus, tmp_path):
 
 def test_torchx_options_logs_and_job_dir(cluster):
     shutil.copy(LIGHT[1], "light.py")
+    commit = make_repository()
     cfg = "partition=gpu,time=7,comment=a test,job_dir=work"
     words = [
         "prof.component",
@@ -211,18 +224,27 @@ def test_torchx_options_logs_and_job_dir(cluster):
         assert f"err of rank {rank}" in torchx("log", f"{handle}/{replica}").stdout
     assert "out of rank 1" in torchx("log", "--streams", "stdout", f"{handle}/light/0").stdout
     assert captured(next(Path("prof-runs").iterdir())) == on_each(3, [1])
+    assert load_report(*Path("prof-runs").iterdir()).facts["commit"] == commit[:7]
 
 
 def test_a_dry_run_writes_nothing_and_its_script_runs_by_hand(cluster):
+    command = [*LIGHT, "--token", "hunter2"]
     printed = torchx(
-        "run", "-s", "slurm", "--dryrun", "prof.component", "--out=run", "--steps=1:3", "--", *LIGHT
+        "run", "-s", "slurm", "--dryrun", "prof.component", "--out=run", "--steps=1:3", "--", *command
     )
     assert [path.name for path in Path().iterdir()] == ["tmp"]
     script = printed.stdout[printed.stdout.index("#!/bin/bash") :]
+    commit = make_repository()
     batch_job(input=script)
+    Path("tracked").write_text("changed")
     second = batch_job(input=script)
     # The second found the folder taken, and went beside it.
     assert captured("run") == captured(f"run-{second}") == on_each(2, [1, 2])
+    # A saved script runs the code as it is then, and not as it was at the dry run.
+    facts = [load_report(name).facts for name in ("run", f"run-{second}")]
+    assert [each["commit"] for each in facts] == [commit[:7], f"{commit[:7]}, with uncommitted changes"]
+    assert facts[0]["command"].endswith("light.py --token '***'")
+    assert "hunter2" not in Path("run/run.json").read_text() + Path("run/report.html").read_text()
 
 
 def test_a_failing_rank_ends_the_job_with_its_code(scheduler, tmp_path):

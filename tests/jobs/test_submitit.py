@@ -1,5 +1,6 @@
 import os
 import pickle
+import shlex
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ import submitit
 import torchx_prof
 from tests.needs import ROOT
 from tests.support.cluster import eventually
+from tests.support.repository import make_repository
 from tests.support.runs import captured, ending_in_slurm, on_each, run, succeeded
 from torchx_prof import AutoExecutor, BadInput, Job, Profile, RunFailed, submit
 
@@ -56,12 +58,14 @@ class Resumable:
         return submitit.helpers.DelayedSubmission(self, resumed=True)
 
 
-def test_a_callable_runs_on_every_rank(scheduler):
+def test_a_callable_runs_on_every_rank(scheduler, monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "sweep.py", "--api-key=hunter2"])
     shape = {"nodes": 2, "ranks_per_node": 2, "scheduler": scheduler}
     job = submit(train, args=(10,), kwargs={"offset": 1}, profile=Profile(steps="2:5"), **shape)
     assert job.results() == [1, 11, 21, 31]
     assert captured(job.run_dir) == on_each(4, [2, 3, 4])
     assert Job(job.run_dir).results() == [1, 11, 21, 31]
+    assert job.report().facts["command"] == "python sweep.py '--api-key=***'"
 
 
 def test_a_callables_exception_reaches_the_caller(scheduler):
@@ -79,7 +83,10 @@ def test_a_callable_that_cannot_travel_is_refused():
 
 
 @pytest.fixture
-def executor(scheduler):
+def executor(scheduler, monkeypatch):
+    monkeypatch.setattr(
+        sys, "orig_argv", ["python", "sweep.py", "--note=it's $5, 100%", "--token", "hunter2"]
+    )
     executor = AutoExecutor(
         "logs", "slurm" if scheduler == "slurm" else "local", profile=Profile(steps="2:5")
     )
@@ -88,11 +95,16 @@ def executor(scheduler):
 
 
 def test_the_executor_submits(executor):
+    commit = make_repository()
     job = executor.submit(train_ddp)
     assert isinstance(job, submitit.Job)
     succeeded(job.profiled())
     assert job.results() == [2, 2]
     assert captured(job.run_dir) == on_each(2, [2, 3, 4])
+    report = job.profiled().report()
+    assert shlex.split(report.facts["command"]) == [*sys.orig_argv[:-1], "***"]
+    assert (report.name, report.facts["commit"]) == ("sweep", commit[:7])
+    assert report.facts.keys() >= {"torch", "nsys"}
     if executor.cluster == "slurm":
         assert pickle.loads(pickle.dumps(job)).profiled().run_dir == job.run_dir
 

@@ -75,10 +75,11 @@ class Process:
         try:
             from torchx_prof import protocol
             from torchx_prof.agent.steps.updates import UpdateWatcher
+            from torchx_prof.agent.versions import versions_of
             from torchx_prof.notation import parse_windows
 
             config = self.config
-            self._channel().send(protocol.Imported())
+            self._channel().send(protocol.Imported(versions_of(torch)))
             self._watch_exit()
             UpdateWatcher(self).install(torch)
             self._watch_other_profilers(torch)

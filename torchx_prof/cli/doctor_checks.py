@@ -16,6 +16,7 @@ from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host import scratch
 from torchx_prof.host.children import ChildProcesses
 from torchx_prof.host.runtime import python_command
+from torchx_prof.launch import compatibility
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.node.metrics.nvml import Nvml
 from torchx_prof.nsys import fit as nsys_fit
@@ -37,6 +38,8 @@ class Check(NamedTuple):
 
 
 def run_checks(profile: Profile) -> Iterator[Check]:
+    yield _package("torchx")
+    yield _package("submitit")
     yield _slurm()
     yield _output(profile)
     yield _scratch(profile)
@@ -57,6 +60,14 @@ def run_checks(profile: Profile) -> Iterator[Check]:
         yield kernels
     if profile.backend == "nsys" and profile.gpu_metrics != "off":
         yield _counters(status, required=profile.gpu_metrics == "on")
+
+
+def _package(name: str) -> Check:
+    problem = compatibility.problem(name)
+    if problem is None:
+        return Check(name, "ok", compatibility.installed(name))
+    # Only launching needs it, so a node's container may well go without.
+    return Check(name, "failed" if compatibility.is_installed(name) else "warning", *problem)
 
 
 def _slurm() -> Check:

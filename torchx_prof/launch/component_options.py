@@ -10,9 +10,10 @@ from typing import Optional, TypeVar
 from torchx.specs import AppDef
 
 from torchx_prof.errors import BadInput
-from torchx_prof.launch.hook import Refusal
+from torchx_prof.launch import compatibility
 from torchx_prof.options import values
 from torchx_prof.options.table import OPTIONS
+from torchx_prof.terminal import printable
 
 Component = TypeVar("Component", bound=Callable[..., AppDef])
 
@@ -37,10 +38,21 @@ def with_profile_options(component: Component) -> Component:
 
 @contextlib.contextmanager
 def refusing() -> Iterator[None]:
+    """Checks torchx first, so the block may import what depends on its internals."""
     try:
+        compatibility.require("torchx")
         yield
     except BadInput as error:
-        raise Refusal(error) from None
+        raise _without_traceback(error) from None
+
+
+def _without_traceback(error: BadInput) -> BaseException:
+    try:
+        from torchx_prof.launch.hook import Refusal
+    except Exception:
+        # This torchx lacks even what a refusal is made of.
+        return SystemExit(f"torchx-prof: error: {printable(str(error))}")
+    return Refusal(error)
 
 
 def all_words(after_dashes: tuple[str, ...], args: str | None) -> list[str]:

@@ -14,6 +14,8 @@ import submitit
 
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.host.runtime import python_command
+from torchx_prof.launch import compatibility
+from torchx_prof.launch.facts import facts_of_caller
 from torchx_prof.launch.job import Job
 from torchx_prof.launch.out_folder import out_path
 from torchx_prof.options.profile import Profile, checked_profile
@@ -29,13 +31,14 @@ class AutoExecutor(submitit.AutoExecutor):
     def __init__(
         self, folder: str | Path, cluster: str | None = None, *, profile: Profile | None = None, **kwargs: Any
     ) -> None:
+        compatibility.require("submitit")
         cluster = cluster or self.which()
         if cluster not in ("slurm", "local"):
             raise BadInput(f"cluster={cluster!r} starts no process to profile. Use 'slurm' or 'local'.")
         self.profile = checked_profile(profile)
         out = out_path(self.profile, "prof-runs")
         self._out = out if "%j" in out else os.path.join(out, "%j")
-        options = json.dumps(self.profile.replace(out=self._out).to_json())
+        options = json.dumps(self.profile.replace(out=self._out).to_json() | {"launch": facts_of_caller()})
         # submitit pastes this into a shell line, in the place of its Python.
         python = kwargs.pop(f"{cluster}_python", None) or shlex.quote(sys.executable)
         kwargs[f"{cluster}_python"] = f"{shlex.join(python_command('node.handwritten', options))} {python}"

@@ -14,7 +14,8 @@ from torchx.specs.finder import ComponentValidationException
 
 from torchx_prof import __version__
 from torchx_prof.errors import BadInput
-from torchx_prof.launch import requests, scripts, torchx_errors
+from torchx_prof.launch import compatibility, requests, scripts, torchx_errors
+from torchx_prof.launch.facts import with_launch_facts
 from torchx_prof.launch.out_folder import check_out, out_path
 from torchx_prof.options.profile import Profile, checked_profile
 from torchx_prof.plan.job_plan import JobPlan, Replica
@@ -71,6 +72,7 @@ class ProfiledRole(Role):
 
 def profile_app(app: AppDef, profile: Profile | None = None) -> AppDef:
     """A new app with one replica per rank, whose profiled ranks run under nsys. `app` is not changed."""
+    compatibility.require("torchx")
     if not isinstance(app, AppDef):
         raise BadInput(f"{app!r} is not an AppDef. Give what a torchx component returns.")
     for role in app.roles:
@@ -102,6 +104,7 @@ def _pack(scheduler: str, dryrun_info: Any, layout: Layout, roles: list[Role]) -
         replicas[role.name] = Replica([role.entrypoint, *role.args], copy.copy(role.env), image)
     versions = {"torchx_prof": __version__, "torchx": torchx.__version__, "python": platform.python_version()}
     plan = JobPlan(run_id, out, layout, replicas, versions)
+    plan = with_launch_facts(plan, getattr(dryrun_info.request, "job_dir", None))
     request = requests.pack(scheduler, dryrun_info.request, plan)
     vars(dryrun_info)["torchx_prof_plan"] = plan
     if scheduler == "slurm":

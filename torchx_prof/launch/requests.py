@@ -33,7 +33,6 @@ class SlurmRequest:
     script: str
     job_dir: str | None
     max_retries: int
-    images_to_push: object = None
 
     def materialize(self) -> str:
         return self.script
@@ -71,7 +70,7 @@ def _for_slurm(stock: Any, plan: JobPlan) -> SlurmRequest:
     profile = plan.layout.profile
     unbound = not chooses_cpu_binding(profile.sbatch_args, profile.srun_args, os.environ)
     sbatch = [*stock.cmd, *profile.sbatch_args]
-    return SlurmRequest(
+    request = SlurmRequest(
         cmd=python_command("launch.enqueue", plan.out, json.dumps(manifest_of(plan)), *sbatch),
         sbatch=sbatch,
         directives=directives,
@@ -80,8 +79,11 @@ def _for_slurm(stock: Any, plan: JobPlan) -> SlurmRequest:
         ),
         job_dir=stock.job_dir,
         max_retries=stock.max_retries,
-        images_to_push=getattr(stock, "images_to_push", None),
     )
+    # A newer torchx reads fields of its own, such as `images_to_push`. Its replicas would run unprofiled.
+    for name in vars(stock).keys() - vars(request).keys() - {"replicas"}:
+        setattr(request, name, getattr(stock, name))
+    return request
 
 
 def _for_local(request: Any, plan: JobPlan) -> Any:

@@ -15,7 +15,7 @@ from torchx.runner import Runner, get_runner
 from torchx.specs import AppDef, InvalidRunConfigException
 
 from torchx_prof.errors import BadInput
-from torchx_prof.launch import local
+from torchx_prof.launch import compatibility, local
 from torchx_prof.launch.hook import profile_app
 from torchx_prof.launch.job import Job
 from torchx_prof.launch.out_folder import out_path
@@ -53,6 +53,7 @@ def submit(
     A command or a callable runs on every rank: on 1 node with 1 rank per GPU, unless the shape is given.
     An AppDef brings its own shape, resources and environment.
     """
+    compatibility.require("torchx")
     if scheduler not in _SCHEDULERS:
         raise BadInput(f"scheduler={scheduler!r}: {values.suggestion(str(scheduler), _SCHEDULERS)}")
     profile = checked_profile(profile).replace(sbatch_args=sbatch_args, srun_args=srun_args)
@@ -68,6 +69,8 @@ def submit(
 
     files, role = {}, None
     if callable(target):
+        # The ranks run this same Python, so this also covers what they alone use.
+        compatibility.require("submitit")
         from torchx_prof.launch import call
 
         role = commands.file_safe(getattr(target, "__name__", type(target).__name__))

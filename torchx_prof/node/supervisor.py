@@ -17,6 +17,7 @@ from torchx_prof.node.barrier import NodeBarrier
 from torchx_prof.node.capture import verdict
 from torchx_prof.node.capture.capture import Capture
 from torchx_prof.node.capture.start import start_capture
+from torchx_prof.node.facts import FactsRecorder
 from torchx_prof.node.metrics.gpu_metrics import MetricsRequired
 from torchx_prof.node.post_mortem import PostMortem
 from torchx_prof.node.program import Program
@@ -31,7 +32,10 @@ from torchx_prof.terminal import say
 def supervise(task: Task) -> int:
     try:
         children = ChildProcesses()
-        supervisor = Supervisor(task, children, Program(children), signals.Signals(), SYSTEM_CLOCK)
+        facts = FactsRecorder(task, children, SYSTEM_CLOCK) if task.speaks_for_job else None
+        supervisor = Supervisor(
+            task, children, Program(children), signals.Signals(), SYSTEM_CLOCK, facts=facts
+        )
     except Exception as error:
         return _become_program(task, error)
     return supervisor.run()
@@ -69,6 +73,7 @@ class Supervisor:
         clock: Clock,
         capture_starter: Callable[..., Capture] = start_capture,
         watch_starter: Callable[..., Watch] = start_watch,
+        facts: FactsRecorder | None = None,
     ) -> None:
         self._task, self._children, self._program = task, children, program
         self._signals, self._clock, self._start_capture = inbox, clock, capture_starter
@@ -80,6 +85,7 @@ class Supervisor:
         self._capture: Capture | None = None
         self._start_watch = watch_starter
         self._watch: Watch | None = None
+        self._facts = facts
         self._lost: str | None = None  # why a rank that should be profiled is not
         self._pointer_to_log: str | None = None
         self._failed_by_itself = False  # and not because it was being ended
@@ -121,6 +127,7 @@ class Supervisor:
 
     def poll(self) -> bool:
         """Wait briefly for something to happen, and act on it. False once the rank has ended."""
+        self._poll_facts()
         if self._program.returncode is None:
             self._wait()
             with self._isolate_profiler_errors():
@@ -134,7 +141,7 @@ class Supervisor:
             with self._isolate_profiler_errors():
                 self._wait()
         else:
-            for stage in (self._end_watch, self._record_result, self._clean_up, self._close):
+            for stage in (self._end_watch, self._record_result, self._end_facts, self._clean_up, self._close):
                 with self._isolate_profiler_errors():
                     stage()
             return False
@@ -206,6 +213,19 @@ class Supervisor:
         if watch is not None:
             with self._isolate_watch_errors():
                 watch.close()
+
+    def _poll_facts(self) -> None:
+        if self._facts is not None:
+            capture = self._capture
+            under_nsys = self._task.profile.backend == "nsys" and not (self._lost or self._task.left_out)
+            # A fault here must cost neither the job nor its profile.
+            with contextlib.suppress(Exception):
+                versions = capture.agents.versions if capture else {}
+                self._facts.poll(versions, under_nsys, ending=self.exit_code is not None)
+
+    def _end_facts(self) -> None:
+        if self._facts is not None:
+            self._facts.close()
 
     def _wait(self) -> None:
         program = self._program

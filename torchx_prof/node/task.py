@@ -33,13 +33,15 @@ class Task:
     gpus_visible: str | None
     launcher: bool  # known to start the training processes; the agent detects other launchers
     trains: bool = True  # `after=exit` waits for its last step
-    speaks_for_job: bool = False  # the lowest profiled rank prints the warnings that all share
+    speaks_for_job: bool = False  # the lowest profiled rank prints shared warnings, and records the versions
     # Without Slurm or our batch script, the ranks end each other on a failure, and the last one reports.
     stops_with_peers: bool = False
     reports_if_last: bool = False
     # Whoever started the supervisor signals whole process groups, so the program's should get them too.
     signals_group: bool = False
     batch_log: int | None = None  # a descriptor of the batch script's log
+    runs_copy: bool = False  # of the code as it was at the launch, so the launch's commit stands
+    recorded_command: str | None = None  # for run.json, where each attempt may have its own
 
     def new_scratch(self, owner: str = "rank") -> scratch.Scratch:
         """Raises RunFailed."""

@@ -60,10 +60,7 @@ def node_resource(
     """Per node. An unset amount grows with the ranks. A named resource wins, as in dist.ddp."""
     if named:
         if named not in specs.named_resources:
-            from torchx.specs.named_resources_aws import NAMED_RESOURCES as AWS
-            from torchx.specs.named_resources_generic import NAMED_RESOURCES as GENERIC
-
-            raise BadInput(f"-h {named!r} is not a named resource; {suggestion(named, [*GENERIC, *AWS])}")
+            raise BadInput(f"-h {named!r} is not a named resource; {_named_resource_hint(named)}")
         return dataclasses.replace(specs.named_resources[named])
     memory_mb = MEMORY_MB_PER_RANK * ranks_per_node if memory_mb is None else memory_mb
     return specs.Resource(
@@ -71,6 +68,15 @@ def node_resource(
         gpu=whole_number("gpu", gpus or 0, 0),
         memMB=whole_number("memMB", memory_mb, 0),
     )
+
+
+def _named_resource_hint(named: str) -> str:
+    try:
+        from torchx.specs.named_resources_aws import NAMED_RESOURCES as AWS
+        from torchx.specs.named_resources_generic import NAMED_RESOURCES as GENERIC
+    except ImportError:
+        return "give --cpu, --gpu and --memMB instead"
+    return suggestion(named, [*GENERIC, *AWS])
 
 
 def command_app(

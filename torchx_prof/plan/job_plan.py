@@ -50,6 +50,22 @@ class JobPlan:
     layout: Layout
     replicas: dict[str, Replica]
     versions: dict[str, str]
+    git: dict[str, Any] | None = None  # at the launch
+    runs_copy: bool = False  # of the working directory, which torchx made at the launch
+    command: str | None = None  # for run.json; a script from an older dry run has none
+
+    def commands(self) -> dict[str, list[str]]:
+        """What each role of the original app runs on a rank, without nsys."""
+        found: dict[str, list[str]] = {}
+        for placement in self.layout.placements():
+            name = self.layout.groups[placement.group_index].name
+            if name not in found:
+                replica = self.replicas[placement.role]
+                under_nsys = placement.duty != "unprofiled" and self.layout.profile.backend == "nsys"
+                words = replica.split_nsys()[2] if under_nsys else replica.words
+                # Macros stay, since the job's id would make any two commands differ.
+                found[name] = [string.Template(word).safe_substitute() for word in words]
+        return found
 
     def to_text(self) -> str:
         plan = {
@@ -60,6 +76,9 @@ class JobPlan:
             "groups": [asdict(group) for group in self.layout.groups],
             "replicas": {role: asdict(replica) for role, replica in self.replicas.items()},
             "versions": self.versions,
+            "git": self.git,
+            "runs_copy": self.runs_copy,
+            "command": self.command,
         }
         # A line for each key keeps it readable in a dry run.
         return (
@@ -72,4 +91,5 @@ class JobPlan:
         groups = tuple(Group(**group) for group in plan["groups"])
         layout = Layout(plan["name"], Profile.from_json(plan["options"]), groups)
         replicas = {role: Replica(**replica) for role, replica in plan["replicas"].items()}
-        return cls(plan["id"], plan["out"], layout, replicas, plan["versions"])
+        added = {key: plan[key] for key in ("git", "runs_copy", "command") if key in plan}
+        return cls(plan["id"], plan["out"], layout, replicas, plan["versions"], **added)

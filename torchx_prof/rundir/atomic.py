@@ -80,6 +80,16 @@ def create_json(path: Path, value: object) -> bool:
 
 def read_small(path: str | os.PathLike[str]) -> bytes:
     """A whole file, with fewer calls than `Path.read_bytes` makes."""
+    try:
+        return _read_once(path)
+    except OSError as error:
+        # NFS says this when another host has replaced the file since it was opened.
+        if error.errno != errno.ESTALE:
+            raise
+    return _read_once(path)
+
+
+def _read_once(path: str | os.PathLike[str]) -> bytes:
     file = os.open(path, os.O_RDONLY)
     try:
         # This also makes a FUSE mount drop the size that it has cached, at which it would cut the read.

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchx_prof.errors import BadInput
-from torchx_prof.rundir.atomic import UNREADABLE, create_json
+from torchx_prof.rundir.atomic import UNREADABLE, create_json, read_small
+from torchx_prof.rundir.masking import masked
 from torchx_prof.rundir.typed import from_json
 
 FORMAT = 1
@@ -30,14 +31,26 @@ class _Required(NamedTuple):
 
 
 def new_manifest(
-    run_id: str, name: str, world_size: int, options: Mapping[str, object], versions: Mapping[str, str]
+    run_id: str,
+    name: str,
+    world_size: int,
+    options: Mapping[str, Any],
+    versions: Mapping[str, str],
+    command: str | None = None,
+    git: Mapping[str, object] | None = None,
 ) -> dict[str, Any]:
+    """`command` is masked already."""
+    recorded = {key: value for key, value in options.items() if key not in _UNRECORDED}
+    if recorded.get("nsys_args"):
+        recorded["nsys_args"] = masked(recorded["nsys_args"])
     return {
         "format": FORMAT,
         "id": run_id,
         "name": name,
         "world_size": world_size,
-        "options": {key: value for key, value in options.items() if key not in _UNRECORDED},
+        "command": command,
+        "git": git,
+        "options": recorded,
         "versions": dict(versions),
     }
 
@@ -57,7 +70,7 @@ def created_at(manifest: Mapping[str, Any]) -> float | None:
 
 def read_manifest(path: Path) -> dict[str, Any]:
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(read_small(path))
         version = from_json(_Version, manifest).format
         if version <= FORMAT and not 0 < (size := from_json(_Required, manifest).world_size) <= MOST_RANKS:
             raise ValueError(f"`world_size` cannot be {size}")

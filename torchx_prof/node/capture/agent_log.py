@@ -21,6 +21,7 @@ class AgentLog:
         self._clock = clock
         self.imported = False
         self.loaded = False
+        self.versions: dict[str, str] = {}
         self.stuck = False
         self.trainers: set[int] = set()  # the processes that have opened a window
         self.first_step = first_step
@@ -53,6 +54,9 @@ class AgentLog:
         match event:
             case protocol.Imported():
                 self.imported = True
+                # A script may run other environments before its trainer, and after it.
+                if not (self.loaded and self.versions):
+                    self.versions = event.versions
             case protocol.Loaded():
                 self.loaded, self.exit_began_ns, self.exception = True, None, None
                 self.ranks[event.pid] = None

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import platform
+from typing import Any
 
 from torchx_prof import __version__
 from torchx_prof.errors import BadInput
@@ -21,6 +22,7 @@ from torchx_prof.plan.layout import Group
 from torchx_prof.plan.nsys_flags import nsys_flags
 from torchx_prof.plan.rank_variables import rank_variables
 from torchx_prof.rundir import claim
+from torchx_prof.rundir.facts import command_text
 from torchx_prof.rundir.folder import Attempt, RunDir
 from torchx_prof.rundir.held import HeldAttempt, run_key
 from torchx_prof.rundir.job_record import record_job
@@ -29,19 +31,21 @@ from torchx_prof.terminal import say
 
 
 def main(options: str, *command: str) -> int:
-    """For a launcher that has resolved the options already."""
+    """For a launcher that has resolved the options already. They may hold a `launch` for run.json."""
     try:
-        return run_rank(list(command), Profile.from_json(json.loads(options)))
+        given = json.loads(options)
+        return run_rank(list(command), Profile.from_json(given), given.get("launch"))
     except BadInput as error:
         say(f"error: {error}")
         return 2
 
 
-def run_rank(command: list[str], profile: Profile) -> int:
-    return supervise(handwritten_task(command, profile))
+def run_rank(command: list[str], profile: Profile, launch: dict[str, Any] | None = None) -> int:
+    return supervise(handwritten_task(command, profile, launch))
 
 
-def handwritten_task(command: list[str], profile: Profile) -> Task:
+def handwritten_task(command: list[str], profile: Profile, launch: dict[str, Any] | None = None) -> Task:
+    launch = launch or {"command": command_text({"": command})}
     info, launcher = read_launch_info(os.environ), commands.runs_launcher(command)
     profile.check_fits(info.nodes, info.world_size)
     # A submitit job's code sets torchrun's variables itself, and refuses to where they are set.
@@ -49,7 +53,7 @@ def handwritten_task(command: list[str], profile: Profile) -> Task:
     env = dict(os.environ)
     if info.started_by == "srun" and not launcher and not by_submitit:
         env = _slurm_rank_variables(info) | env
-    attempt = _next_attempt(_run_folder(command, profile, info), info)
+    attempt = _next_attempt(_run_folder(command, profile, info, launch), info)
     left_out = why_left_out(profile, info.rank)
     collects = left_out is None and _wins_counters(profile, info, attempt)
     return Task(
@@ -71,6 +75,7 @@ def handwritten_task(command: list[str], profile: Profile) -> Task:
         speaks_for_job=info.rank == (0 if profile.ranks == "all" else min(profile.ranks, default=0)),
         reports_if_last=True,
         signals_group=info.started_by == "torchrun",
+        recorded_command=launch["command"],
     )
 
 
@@ -84,12 +89,14 @@ def _slurm_rank_variables(info: LaunchInfo) -> dict[str, str]:
     return variables | {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": size, "ROLE_WORLD_SIZE": size}
 
 
-def _run_folder(command: list[str], profile: Profile, info: LaunchInfo) -> RunDir:
-    name = commands.name_of(command)
+def _run_folder(command: list[str], profile: Profile, info: LaunchInfo, launch: dict[str, Any]) -> RunDir:
+    name = launch.get("name") or commands.name_of(command)
     default = f"prof-runs/{name}-%j" + (f".{info.step}" if info.step else "")
     out = os.path.abspath(os.path.expanduser(profile.out or default).replace("%j", info.job_id))
     versions = {"torchx_prof": __version__, "python": platform.python_version()}
-    manifest = new_manifest(info.job_id, name, info.world_size, profile.to_json(), versions)
+    manifest = new_manifest(
+        info.job_id, name, info.world_size, profile.to_json(), versions, launch["command"], launch.get("git")
+    )
     if info.job_id == slurm_job_id(os.environ):
         return claim_at_start(out, manifest, "slurm", info.job_id)
     run = RunDir(out)

@@ -106,6 +106,7 @@ def task_for(plan: JobPlan, start: Start, placement: RankPlacement, earlier: lis
         stops_with_peers=local,
         reports_if_last=local,
         signals_group=local,
+        runs_copy=plan.runs_copy,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torchx_prof.errors import BadInput
 from torchx_prof.plan.job_plan import JobPlan
 from torchx_prof.rundir import claim
+from torchx_prof.rundir.facts import command_text
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.job_record import record_job
 from torchx_prof.rundir.manifest import new_manifest
@@ -35,8 +36,9 @@ class Start(NamedTuple):
 
 
 def manifest_of(plan: JobPlan) -> dict[str, Any]:
-    layout = plan.layout
-    return new_manifest(plan.id, layout.name, layout.world_size, layout.profile.to_json(), plan.versions)
+    layout, command = plan.layout, plan.command or command_text(plan.commands())
+    options = layout.profile.to_json()
+    return new_manifest(plan.id, layout.name, layout.world_size, options, plan.versions, command, plan.git)
 
 
 def claim_at_start(out: str, manifest: dict[str, Any], scheduler: str, job_id: str) -> RunDir:

@@ -58,7 +58,7 @@ def load_run(
     loaded = LoadedJob(
         str(run.manifest.get("name") or run.path.resolve().name), [], attempt_notes=notes, attempt=attempt
     )
-    loaded.facts = RunFacts.from_manifest(run.manifest)
+    loaded.facts = RunFacts.from_manifest(run.manifest, attempt)
     loaded.running = any(status.state != "ended" for status in statuses)
     loaded.whole_run = index is None
     triggered = any(window.origin == "triggered" for status in statuses for window in status.windows)
