@@ -63,6 +63,13 @@ def test_a_slowdown_is_named_with_its_step_rank_and_line(seed, step_s, extra_s):
     assert 300 < fired < 320 + 4 / step_s
 
 
+@pytest.mark.parametrize(("step", "extra_s"), [(299, 0.025), (303, 0.2)])
+def test_a_step_that_overruns_by_chance_does_not_move_a_slowdowns_start(step, extra_s):
+    parts = with_fault(healthy(0, 0.02, 0.03), Part(0.16, LINE), lambda r, s: r == 1 and s >= 300)
+    parts = with_fault(parts, Part(extra_s), lambda r, s: s == step)
+    assert only(SimulatedJob(parts).run(400).findings(), "slowdown").evidence["from_step"] == 300
+
+
 @SEEDS
 def test_a_slow_network_blames_no_rank_though_one_stage_always_works_longer(seed):
     parts = with_fault(healthy(seed), Part(0.05, LINE), lambda rank, step: rank == 2)

@@ -11,7 +11,7 @@ import numpy as np
 from torchx_prof.analysis.findings.finding import Evidence, Finding
 from torchx_prof.analysis.history import causes
 from torchx_prof.analysis.history.causes import EXPLAINED, Cause
-from torchx_prof.analysis.history.levels import slow_stretch
+from torchx_prof.analysis.history.levels import SlowStretch, slow_stretch
 from torchx_prof.analysis.history.model import History, RankHistory, phases_per_step, quantile
 from torchx_prof.analysis.units import duration, percent
 from torchx_prof.rundir.step_log import COUNT, FIRST, TIME, Reading, Samples
@@ -56,7 +56,7 @@ def find_slowdown(history: History, triggered: bool) -> Slowdown | None:
     long_enough = length >= _LASTING_US if lasts or triggered else matters
     if not long_enough or stretch.during_us - stretch.before_us < _LEAST_US:
         return None
-    start, exact = _first_step(history.pacer, stretch.rows.start)
+    start, exact = _first_step(history.pacer, stretch)
     steps = range(start, history.steps.stop if lasts else int(rows[stretch.rows.stop, FIRST]))
     found = Slowdown(steps, stretch.before_us, stretch.during_us, exact, stretch.gradual, lasts, [], Cause())
     _blame(history, found)
@@ -64,17 +64,19 @@ def find_slowdown(history: History, triggered: bool) -> Slowdown | None:
     return found
 
 
-def _first_step(pacer: RankHistory, row: int) -> tuple[int, bool]:
+def _first_step(pacer: RankHistory, stretch: SlowStretch) -> tuple[int, bool]:
     """The first slow steps overran, and so have records of their own, which thinning keeps."""
+    row = stretch.rows.start
     start, width = int(pacer.usual[row, FIRST]), int(pacer.usual[row - 1 : row + 1, COUNT].max())
-    long = {step.step for step in pacer.log.long_steps}
+    long = {step.step: step.time for step in pacer.log.long_steps}
     if width == 1:
-        first = start
-        while first - 1 in long and start - first < _FIRST_OVERRUNS:
+        # Chance can add an overrun on either side of the first three.
+        first, halfway = start, math.sqrt(stretch.before_us * stretch.during_us)
+        while long.get(first - 1, 0) > halfway:
             first -= 1
         return first, True
     near = sorted(step for step in long if abs(step - start) <= width + _FIRST_OVERRUNS)
-    runs = [step for step in near if long.issuperset(range(step, step + _FIRST_OVERRUNS))]
+    runs = [step for step in near if long.keys() >= set(range(step, step + _FIRST_OVERRUNS))]
     return (runs[0], True) if runs else (start, False)
 
 
