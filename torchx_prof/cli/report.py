@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write a page that works offline")
     parser.add_argument("--full", action="store_true", help="show every finding, rank, note and table")
     parser.add_argument(
-        "--top", type=row_count, metavar="N", help="rows per table (default: 5; 20 with --full)"
+        "--top",
+        type=row_count,
+        metavar="N",
+        help="rows per table, however long the text gets (default: up to 5, on one screen; 20 with --full)",
     )
     add_flops_options(parser)
     add_reading_options(parser)

@@ -1,9 +1,10 @@
-"""The report as text: the verdict first, and one screen however many ranks there are."""
+"""The report as text: the verdict first, and one screen however much there is to say."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -11,10 +12,11 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from torchx_prof.analysis.job.tables import gpu_metrics
-from torchx_prof.analysis.units import duration, plural
-from torchx_prof.report.render.console import BLANK, TABLE_TITLES, kernel_label, plain, safe, table
+from torchx_prof.analysis.units import duration
+from torchx_prof.report.render.console import BLANK, TABLE_TITLES, plain, safe, table
 from torchx_prof.report.render.rank_table import rank_table
-from torchx_prof.report.render.resources import resource_lines, resource_sections
+from torchx_prof.report.render.resources import Section, resource_lines, resource_sections
+from torchx_prof.report.render.screen import HEIGHT, Part, fitted, whole
 from torchx_prof.report.render.sentences import (
     ending_lines,
     history_line,
@@ -22,17 +24,33 @@ from torchx_prof.report.render.sentences import (
     step_line,
     window_lines,
 )
+from torchx_prof.report.render.text_tables import averages_table, non_finite_line, tensor_table
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.findings.finding import Finding
-    from torchx_prof.analysis.job.averages import JobAverage
     from torchx_prof.report.model import ReportModel
 
 DEFAULT_ROWS = 5
 _FINDINGS = 3
 _LINES = 3
-_RESOURCE_ROWS = 3
-_EVERYTHING = 10**9
+_FEW_ROWS = 3
+_FULL_ROWS = 20
+# A rank's stack, with the heading of each group and one loader worker's stack.
+_CULPRIT_LINES = 24
+_CHILDREN = ("  loader worker ", "  child process ")
+_TABLE_NAMES = {"graphs": "CUDA graphs", "cuda_calls": "CUDA calls"}
+_SECTION_NAMES = {"Collective": "collectives", "Matrix": "matrix operators", "Shape": "shapes"}
+# The tables that bear out a kind of finding.
+_EVIDENCE = {
+    "exposed_communication": ("collectives",),
+    "slow_link": ("collectives",),
+    "straggler": ("collectives", "ranges"),
+    "input_stall": ("ranges", "operators"),
+    "host_stall": ("ranges", "operators"),
+    "synchronisation": ("operators", "ranges"),
+    "launch_bound": ("operators", "kernels"),
+    "idle_tensor_cores": ("shapes", "kernels"),
+}
 _METRICS = {
     "sm_active_pct": "SMs {:.1f}%",
     "tensor_active_pct": "tensor cores {:.1f}%",
@@ -51,44 +69,49 @@ def as_plain_text(report: ReportModel) -> str:
     return plain(render(report))
 
 
-def render(report: ReportModel, *, rows: int | None = None, full: bool = False) -> Iterator[RenderableType]:
-    """`full` adds every finding, rank, note and table."""
-    resource_rows = rows if rows is not None else 20 if full else _RESOURCE_ROWS
-    rows = rows if rows is not None else 20 if full else DEFAULT_ROWS
+def render(report: ReportModel, *, rows: int | None = None, full: bool = False) -> list[RenderableType]:
+    """One screen, unless `rows` or `full` is given. `full` adds every finding, rank, note and table."""
+    findings = len(report.findings) if full else min(len(report.findings), _FINDINGS)
+    verdict = Part("findings", lambda n: _findings(report, n), max(findings, 1), least=1)
+    non_finite = _sentences("tensors", [non_finite_line(report.tensor_stats)], "yellow", always=True)
+    stacks = _stacks(ending_lines(report, full))
+    scope = Part("scope", lambda _: [BLANK, safe(f"{report.name}: {report.scope}")], least=1)
+    problems = _list("incomplete ranks", report.problems(), "yellow", full, least=1)
+    notes = _list("notes", report.notes, "dim", full)
+    windows = _list("windows", window_lines(report), "", full)
+    steps = _sentences("step times", [history_line(report), step_line(report)])
+    resources = _sentences("compute and memory", [*resource_lines(report, full)])
+    metrics = _sentences("GPU metrics", [*_gpu_metrics(report, full)])
+    ranks = Part("ranks", lambda _: [BLANK, rank_table(report, full)], most=int(bool(report.job.steady)))
+    tables = list(_tables(report, rows, full)) if rows != 0 else []
+    parts = [verdict, non_finite, stacks, scope, problems, notes, windows, steps, resources, metrics, ranks]
+    if full or rows is not None:
+        return whole(parts + tables)
+    telling = _most_telling_first(report, tables, bool(non_finite.most))
+    wishes = [(verdict, HEIGHT), (problems, HEIGHT), (stacks, _CULPRIT_LINES), (steps, HEIGHT), (notes, 1)]
+    wishes += [(part, HEIGHT) for part in (windows, notes, resources, ranks, metrics, stacks)]
+    wishes += [(part, count) for count in (_FEW_ROWS, HEIGHT) for part in telling]
+    return fitted(parts + tables, wishes)
+
+
+def _findings(report: ReportModel, count: int) -> Iterator[Text]:
     yield safe(report.verdict, "bold")
-    findings = report.findings[: _EVERYTHING if full else _FINDINGS]
-    for number, finding in enumerate(findings):
-        if number:
-            yield safe(finding.text)
+    for first in report.findings[:1]:
+        yield safe(f"  {first.advice}", "dim")
+        if first.saves_ns_per_step is not None:
+            yield safe(f"  {_saving(report, first.saves_ns_per_step, first.lost_ns_per_step)}")
+    for finding in report.findings[1:count]:
+        yield safe(finding.text)
         yield safe(f"  {finding.advice}{saving_words(finding)}", "dim")
-    if rest := report.findings[len(findings) :]:
+    if rest := report.findings[count:]:
         yield safe("Also: " + ", ".join(map(_in_brief, rest)))
-    if stacks := ending_lines(report, full):
-        yield BLANK
-        yield from map(safe, stacks)
-    yield BLANK
-    yield safe(f"{report.name}: {report.scope}")
-    yield from _lines(report.problems(), "yellow", full)
-    yield from _lines(report.notes, "dim", full)
-    yield from _lines(window_lines(report), "", full)
-    yield from map(safe, filter(None, [history_line(report), step_line(report)]))
-    yield from map(safe, resource_lines(report, full))
-    yield from _gpu_metrics(report, full)
-    if report.job.steady:
-        yield BLANK
-        yield rank_table(report, full)
-    filled = [name for name in TABLE_TITLES if report.averages[name]]
-    brief = [name for name in filled if name not in ("cuda_calls", "copies")][:2]
-    for name in (filled if full else brief) if rows else ():
-        yield BLANK
-        yield _averages_table(report, name, rows, full)
-    for section in resource_sections(report, resource_rows, full) if rows else ():
-        yield BLANK
-        yield table(section.headings, section.rows)
-        yield from (safe(remark, "dim") for remark in section.remarks)
-    if report.tensor_stats and rows:
-        yield BLANK
-        yield _tensor_table(report.tensor_stats, _EVERYTHING if full else rows)
+
+
+def _saving(report: ReportModel, saves_ns: int, lost_ns: int) -> str:
+    if saves_ns <= 0.01 * lost_ns:
+        return "Mending this alone saves nothing."
+    in_all = report.job.steady and not report.job.marked
+    return f"Mending this alone saves {duration(saves_ns)} {'in all' if in_all else 'a step'}."
 
 
 def _in_brief(finding: Finding) -> str:
@@ -97,14 +120,82 @@ def _in_brief(finding: Finding) -> str:
     )
 
 
-def _lines(lines: list[str], style: str, full: bool) -> Iterator[Text]:
-    shown = lines if full or len(lines) <= _LINES + 1 else lines[:_LINES]
-    yield from (safe(line, style) for line in shown)
-    if len(lines) > len(shown):
-        yield safe(f"... and {len(lines) - len(shown):,} more; see --full", style)
+def _sentences(name: str, sentences: list[str | None], style: str = "", always: bool = False) -> Part:
+    lines = [safe(sentence, style) for sentence in sentences if sentence]
+    return Part(name, lambda count: lines[:count], len(lines), least=len(lines) * always)
 
 
-def _gpu_metrics(report: ReportModel, full: bool) -> Iterator[Text]:
+def _list(name: str, lines: list[str], style: str, full: bool, least: int = 0) -> Part:
+    def draw(count: int) -> Iterator[Text]:
+        yield from (safe(line, style) for line in lines[:count])
+        if count < len(lines):
+            yield safe(f"... and {len(lines) - count:,} more; see --full", style)
+
+    return Part(name, draw, len(lines) if full or len(lines) <= _LINES + 1 else _LINES, least)
+
+
+def _stacks(lines: list[str]) -> Part:
+    """With little room: each group's heading, then the culprits' stack, then the others'."""
+    blocks, group, child = [], -1, 0
+    for line in lines:
+        if not line.startswith(" "):
+            group, child = group + 1, 0
+            blocks.append((0, 0, 0))
+            continue
+        child += line.startswith(_CHILDREN)
+        of_child = line.startswith(("    ", *_CHILDREN))
+        # One worker that is stuck tells as much as eight.
+        blocks.append((1 + (of_child and child > 1), group, child * of_child))
+
+    def draw(count: int) -> Iterator[Text]:
+        """Whole stacks only, since a part of one would point at the wrong line."""
+        ordered = sorted(blocks)
+        kept = set(ordered[:count]) - set(ordered[count:]) | {ordered[0]}
+        yield BLANK
+        yield from (safe(line) for line, block in zip(lines, blocks, strict=True) if block in kept)
+
+    return Part("stacks", draw, len(lines))
+
+
+def _tables(report: ReportModel, rows: int | None, full: bool) -> Iterator[Part]:
+    most = rows if rows is not None else _FULL_ROWS if full else DEFAULT_ROWS
+    filled = [name for name in TABLE_TITLES if report.averages[name]]
+    for name in filled if full else [name for name in filled if name not in ("cuda_calls", "copies")][:2]:
+        yield _averages(report, name, most, full)
+    sections = functools.cache(lambda limit: resource_sections(report, limit, full))
+    limit = most if full or rows is not None else _FEW_ROWS
+    for index in range(len(sections(limit))):
+        yield _section(sections, index, limit)
+    if tensors := report.tensor_stats:
+        count = len(tensors) if full else min(most, len(tensors))
+        yield Part("tensors", lambda n: [BLANK, tensor_table(tensors, n)], count)
+
+
+def _averages(report: ReportModel, name: str, most: int, full: bool) -> Part:
+    count = min(most, len(report.averages[name]))
+    return Part(_TABLE_NAMES.get(name, name), lambda n: [BLANK, averages_table(report, name, n, full)], count)
+
+
+def _section(sections: Callable[[int], list[Section]], index: int, limit: int) -> Part:
+    def draw(count: int) -> Iterator[RenderableType]:
+        section = sections(limit if count == len(longest.rows) else count)[index]
+        yield from (BLANK, table(section.headings, section.rows))
+        yield from (safe(remark, "dim") for remark in section.remarks)
+
+    longest = sections(limit)[index]
+    title = longest.headings[0].split()[0]
+    return Part(_SECTION_NAMES.get(title, title), draw, len(longest.rows))
+
+
+def _most_telling_first(report: ReportModel, tables: list[Part], non_finite: bool) -> list[Part]:
+    """Tensors and shapes rank high because the user has asked to record them."""
+    names = ["tensors"] * non_finite
+    names += [name for finding in report.findings[:_FINDINGS] for name in _EVIDENCE.get(finding.kind, ())]
+    names += ["tensors", "kernels", "shapes"]
+    return sorted(tables, key=lambda part: [*names, part.name].index(part.name))
+
+
+def _gpu_metrics(report: ReportModel, full: bool) -> Iterator[str]:
     groups: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for rank in report.job.ranks:
         for entry in gpu_metrics(rank) if rank.metrics else ():
@@ -116,54 +207,4 @@ def _gpu_metrics(report: ReportModel, full: bool) -> Iterator[Text]:
             _METRICS[name].format(fmean(values)) for name, values in columns.items() if values
         )
         count = f", mean of {len(entries):,} GPUs" if len(entries) > 1 else ""
-        yield safe(f"GPU metrics ({label}{count}): {figures}")
-
-
-def _averages_table(report: ReportModel, name: str, limit: int, full: bool) -> RenderableType:
-    rows = report.averages[name]
-    if name == "operators":
-        rows = sorted(rows, key=lambda row: -(row.self_ns or 0))
-    columns = {
-        "per step": "per_step_ns",
-        "total": "total_ns",
-        "self": "self_ns",
-        "on GPU": "gpu_ns",
-        "mean": "mean_ns",
-    }
-    columns |= {"min": "min_ns", "max": "max_ns"} if full else {}
-    if not full and name == "ranges":
-        del columns["self"]
-    if not full and name == "operators" and report.job.marked:
-        del columns["total"]
-    columns = {
-        heading: field
-        for heading, field in columns.items()
-        if any(getattr(r, field) is not None for r in rows)
-    }
-    with_spread = len(report.job.steady) > 1
-
-    def cells(row: JobAverage) -> list[str]:
-        figures = [duration(getattr(row, field) or 0) for field in columns.values()]
-        spread = [f"{duration(row.max_rank_ns)} on {row.max_rank}"] * with_spread
-        return [kernel_label(row.name), f"{row.count:,}", *figures, *spread]
-
-    title = TABLE_TITLES[name] + (f" (top {limit} of {len(rows):,})" if len(rows) > limit else "")
-    return table([title, "count", *columns, *["highest rank"] * with_spread], map(cells, rows[:limit]))
-
-
-def _tensor_table(rows: list[dict[str, Any]], limit: int) -> RenderableType:
-    """Tensors with NaN or infinity come first, earliest first; then the last step."""
-    statistics = [name for name in rows[0] if name not in ("step", "layer", "tensor", "count")]
-    shown = rows
-    if len(rows) > limit:
-        broken = [row for row in rows if row.get("non_finite")]
-        shown = (broken + [r for r in rows if r["step"] == rows[-1]["step"] and not r.get("non_finite")])[
-            :limit
-        ]
-    title = "Tensor" + (f" ({len(shown)} of {plural(len(rows), 'row')})" if len(shown) < len(rows) else "")
-
-    def cells(row: dict[str, Any]) -> list[str]:
-        figures = ("-" if row.get(name) is None else f"{row[name]:.4g}" for name in statistics)
-        return [f"{row['layer']} {row['tensor']}", str(row["step"]), *figures]
-
-    return table([title, "step", *statistics], map(cells, shown))
+        yield f"GPU metrics ({label}{count}): {figures}"
