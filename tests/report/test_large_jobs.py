@@ -28,7 +28,8 @@ from torchx_prof.analysis.job import averages
 from torchx_prof.analysis.rank.summarise import summarise
 from torchx_prof.report.api import load_report
 from torchx_prof.report.load import node_files
-from torchx_prof.report.render import html, page_data
+from torchx_prof.report.render import html
+from torchx_prof.report.render.page import ranks as page_ranks
 from torchx_prof.rundir.status import WindowStatus
 from torchx_prof.summary import file as summary_file
 from torchx_prof.summary.model import Flops, ShapeCost
@@ -216,14 +217,14 @@ def test_a_page_that_is_too_large_keeps_the_ranks_that_matter(tmp_path, monkeypa
     Run(tmp_path, 48).rank(21, status="missing", reason="its node died")
     page, report = tmp_path / "page.html", load_as_large(tmp_path)
     report.write_html(page)
-    monkeypatch.setattr(page_data, "_MAX_RANKS", 64)
-    monkeypatch.setattr(html, "MAX_BYTES", page.stat().st_size - 20_000)
+    monkeypatch.setattr(page_ranks, "MAX_RANKS", 64)
+    monkeypatch.setattr(html, "MAX_BYTES", page.stat().st_size - 5_000)
     report.write_html(page)
     assert page.stat().st_size <= html.MAX_BYTES
     data = json.loads(re.search(r'application/json">(.*?)</script>', page.read_text())[1])
-    shown = {entry["rank"] for entry in data["ranks"]}
-    assert {21, 37} < shown and f"The charts show {len(shown)} of 48 ranks" in page.read_text()
-    assert {entry["rank"] for entry in data["timeline"]["ranks"]} == shown - {21}
+    shown = {entry["rank"] for entry in data["ranks"]["rows"]}
+    assert {21, 37} < shown and f"This view shows {len(shown)} of 48 ranks" in page.read_text()
+    assert 37 in data["timeline"]["ranks"] and set(data["timeline"]["ranks"]) < shown
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -214,4 +214,4 @@ def test_metrics_belong_to_the_gpu_with_their_pci_address(export, sampled_gpu_is
     assert (entry["device"], entry["pci"]) == (
         (0, "0000:3b:00.0") if sampled_gpu_is_ours else (1, "0000:00:06.0")
     )
-    assert (0 in hardware._metrics_by_rank(report.job)) == sampled_gpu_is_ours
+    assert (0 in hardware.metrics_by_rank(report.job)) == sampled_gpu_is_ours

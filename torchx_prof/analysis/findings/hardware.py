@@ -30,11 +30,11 @@ _CLOCK_DROP = 0.10
 
 def hardware_findings(analysis: JobAnalysis) -> list[Finding]:
     job = analysis.job
-    sampled = _metrics_by_rank(job)
+    sampled = metrics_by_rank(job)
     return [*_idle_tensor_cores(job, sampled), *_throttling(analysis, sampled)]
 
 
-def _metrics_by_rank(job: JobSummary) -> dict[int, list[Metrics]]:
+def metrics_by_rank(job: JobSummary) -> dict[int, list[Metrics]]:
     """One rank samples all GPUs of its host. This hands each rank those of its own GPU."""
     sampled: dict[object, list[Metrics]] = defaultdict(list)
     for rank in job.ranks:

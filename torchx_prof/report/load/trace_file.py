@@ -61,7 +61,10 @@ def opening_of(path: Path) -> bytes:
     return opening
 
 
-def read_traces(path: Path, nsys: str | None = None, jobs: int = 1) -> list[Trace]:
+def read_traces(
+    path: Path, nsys: str | None = None, jobs: int = 1, export_s: float | None = None
+) -> list[Trace]:
+    """`export_s` is how long nsys may take to export a report."""
     # Each reader is imported on use: a report should not wait for one that it does not need.
     opening = opening_of(path)
     if opening.startswith(_SQLITE_MAGIC):
@@ -69,7 +72,7 @@ def read_traces(path: Path, nsys: str | None = None, jobs: int = 1) -> list[Trac
 
         return read_nsys(path)
     if opening.startswith(_NSYS_MAGIC):
-        return _read_nsys_report(path, nsys)
+        return _read_nsys_report(path, nsys, export_s)
     if opening.decode(json.detect_encoding(opening), "ignore").lstrip()[:1] in ("{", "["):
         from torchx_prof.traces.kineto import read_kineto
 
@@ -79,7 +82,7 @@ def read_traces(path: Path, nsys: str | None = None, jobs: int = 1) -> list[Trac
     raise Unreadable("it is not an .nsys-rep file, an nsys SQLite export or a torch.profiler trace")
 
 
-def _read_nsys_report(path: Path, nsys: str | None) -> list[Trace]:
+def _read_nsys_report(path: Path, nsys: str | None, export_s: float | None) -> list[Trace]:
     import tempfile
 
     from torchx_prof.nsys.program import export_sqlite, find_nsys
@@ -91,7 +94,7 @@ def _read_nsys_report(path: Path, nsys: str | None) -> list[Trace]:
     with tempfile.TemporaryDirectory(prefix="torchx-prof-") as folder:
         database = Path(folder, "export.sqlite")
         try:
-            export_sqlite(program, path, database)
+            export_sqlite(program, path, database, export_s)
         except RunFailed as error:
             raise Unreadable(
                 f"it is damaged, or it needs a newer nsys, which --nsys can name ({error})"

@@ -27,17 +27,32 @@ class Section(NamedTuple):
 
 
 def resource_lines(report: ReportModel, full: bool) -> list[str]:
-    lines = _compute_lines(report.compute, report.job.has_gpu) if report.compute else []
-    if report.memory and (full or report.memory.peak_allocated_bytes is not None):
-        lines += _memory_lines(report.memory, len(report.job.steps) > 1)
-    return lines
+    tells_much = report.memory and report.memory.peak_allocated_bytes is not None
+    return compute_lines(report) + (memory_lines(report) if full or tells_much else [])
 
 
 def resource_sections(report: ReportModel, limit: int, full: bool) -> list[Section]:
-    sections = [Section(*bandwidth_section(report.collectives, limit))]
-    if compute := report.compute:
-        sections += [_rooflines("Matrix operator", compute.operators, limit)] * full
-        sections.append(_rooflines("Shape", compute.shapes, limit))
+    collectives = collective_section(report, limit)
+    return [collectives] * bool(collectives.rows) + roofline_sections(report, limit, full)
+
+
+def compute_lines(report: ReportModel) -> list[str]:
+    return _compute_lines(report.compute, report.job.has_gpu) if report.compute else []
+
+
+def memory_lines(report: ReportModel) -> list[str]:
+    return _memory_lines(report.memory, len(report.job.steps) > 1) if report.memory else []
+
+
+def collective_section(report: ReportModel, limit: int) -> Section:
+    return Section(*bandwidth_section(report.collectives, limit))
+
+
+def roofline_sections(report: ReportModel, limit: int, full: bool) -> list[Section]:
+    if not (compute := report.compute):
+        return []
+    sections = [_rooflines("Matrix operator", compute.operators, limit)] * full
+    sections.append(_rooflines("Shape", compute.shapes, limit))
     return [section for section in sections if section.rows]
 
 

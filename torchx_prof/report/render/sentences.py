@@ -26,14 +26,18 @@ def saving_words(finding: Finding) -> str:
 
 
 def ending_lines(report: ReportModel, full: bool, most_groups: int | None = None) -> list[str]:
+    return list(stack_lines(ending_groups(report), full, most_groups))
+
+
+def ending_groups(report: ReportModel) -> list[StackGroup]:
     """The stacks of a hang, or that of the first failure."""
     if report.hang is not None:
-        return list(stack_lines(report.hang.groups, full, most_groups))
+        return report.hang.groups
     if (failure := report.failure) is None or not failure.stack:
         return []
     group = StackGroup([failure.rank], failure.stack, hosts=list(filter(None, [failure.host])))
     group.remark = failure.exception or "exit"
-    return list(stack_lines([group], full))
+    return [group]
 
 
 def step_line(report: ReportModel) -> str | None:

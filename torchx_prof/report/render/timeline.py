@@ -214,12 +214,12 @@ def _write_marks(chrome: ChromeTrace, part: _Part, trace: Trace) -> None:
         own = shown(trace.sources.take(trace.sources.lane == lane))
         _write_rows(chrome, part, track, "source", own, trace.names, nest=True)
     calls = replace(trace.host_collectives, name=trace.host_collectives.collective)
-    labels = [" + ".join(map(_label, served)) for served in trace.collectives]
+    labels = [" + ".join(map(call_label, served)) for served in trace.collectives]
     _write_rows(chrome, part, "host communication", "communication", shown(calls), labels)
     _write_rows(chrome, part, "waits for communication", "wait", shown(trace.waits), trace.names, nest=True)
 
 
-def _label(call: Communication) -> str:
+def call_label(call: Communication) -> str:
     if call.peer is None:
         return call.operation
     return f"{call.operation} {'from' if call.operation == 'recv' else 'to'} rank {call.peer}"
