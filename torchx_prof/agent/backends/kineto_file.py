@@ -26,6 +26,8 @@ _EVENT = (
 )
 _RANGE = re.compile(_EVENT % (b"user_annotation", rb"[^\n]*?"))
 _NODE = re.compile(_EVENT % (b"cpu_op", rb"autograd::engine::evaluate_function[^\n]*?"))
+# The trace's name follows its events. An older torch writes a few more fields after that, one a line.
+_ENDING = re.compile(rb'"traceName":[^\n]*(\n *"\w+":[^\n]*)*\s*}\s*$')
 _NEEDS_ESCAPE = re.compile(r'[^ -~]|["\\]')
 _ESCAPE = "~torchx_prof~"
 # No thread has an id this high.
@@ -72,7 +74,7 @@ def _is_whole(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         file.seek(max(os.path.getsize(path) - 8192, 0))
-        return re.search(rb'"traceName":[^\n]*\s*}\s*$', file.read()) is not None
+        return _ENDING.search(file.read()) is not None
 
 
 def _copy(text: mmap.mmap, edits: list[_Edit], path: str) -> None:
