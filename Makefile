@@ -4,7 +4,7 @@ DEBS := slurmctld slurmd slurm-client munge iproute2 procps slurmdbd mariadb-ser
 	chromium gcc libc6-dev bindfs
 REQUIREMENTS := $(wildcard tests/*/requirements.txt)
 
-.PHONY: demo test test-fast test-gpu wheels lint tools nsys bytecode
+.PHONY: demo test test-fast test-gpu test-torch wheels lint tools nsys bytecode
 
 demo: .venv/demo.stamp
 	@scripts/demo.sh
@@ -22,6 +22,21 @@ bytecode: .venv/dev.stamp
 # With the Python that PYTHON names, and its own torch. WHEELS is a folder that `make wheels` has filled.
 test-gpu:
 	@PYTHON='$(PYTHON)' WHEELS='$(WHEELS)' scripts/test-gpu.sh $(GPU_ARGS)
+
+# The agent's tests and the main job under the torch that TORCH names, in a venv of its own.
+TORCH_VENV ?= .tools/torch-$(TORCH)
+TORCH_TESTS ?= tests/agent \
+	tests/jobs/test_main_job.py::test_torchx_run_leaves_a_report_per_rank_with_the_steps_asked_for \
+	tests/jobs/test_main_job.py::test_the_torch_backend_needs_no_nsys
+
+test-torch: nsys
+	@test -n '$(TORCH)' || { echo 'name a version, as in: make test-torch TORCH=2.6.0' >&2; exit 2; }
+	$(PYTHON) -m venv $(TORCH_VENV)
+	grep -v '^torch==' tests/agent/requirements.txt >$(TORCH_VENV)/frameworks.txt
+	$(TORCH_VENV)/bin/pip install --quiet --editable . torch==$(TORCH) hypothesis nvtx pytest pytest-xdist \
+		--requirement $(TORCH_VENV)/frameworks.txt
+	cp tests/support/spare_gc.pth $(TORCH_VENV)/lib/python*/site-packages/
+	$(TORCH_VENV)/bin/pytest $(TORCH_TESTS) $(PYTEST_ARGS)
 
 wheels:
 	$(PYTHON) -m pip wheel --quiet --wheel-dir '$(or $(WHEELS),.tools/wheels)' . nvtx

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 LATE_MS = 400
 PARTS = ("calls", "ddp", "buffers", "functional", "fsdp", "pipeline", "unmarked")
+NO_FSDP = "this torch cannot run FSDP on a CPU"
 JOB = f"""
     import copy, threading
     import torch.distributed as dist
@@ -18,6 +19,14 @@ JOB = f"""
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
     from torch.testing._internal.distributed import fake_pg
+
+    # These have other names in an older torch.
+    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    share_of = getattr(functional, "reduce_scatter_single", None) or functional.reduce_scatter_tensor
+    # There 1F1B also waits for only the last call of a batch, and so hangs on gloo, with no agent too.
+    waits_for_all = hasattr(pipelining.schedules, "_wait_batch_p2p")
+    Schedule = pipelining.Schedule1F1B if waits_for_all else pipelining.ScheduleGPipe
 
     rank = int(os.environ["ME"])
     join_process_group(rank, 3, os.environ["STORE"])
@@ -30,9 +39,9 @@ JOB = f"""
     def calls():
         one, three = torch.full((2,), rank + 1.0), torch.arange(6.0)
         dist.all_reduce(one)
-        dist.all_gather_single(three, one)
+        all_gather(three, one)
         dist.all_gather(list(torch.empty(3, 2)), one)
-        dist.reduce_scatter_single(one, three)
+        reduce_scatter(one, three)
         dist.all_to_all_single(three, three.clone())
         dist.broadcast(one, 2)
         dist.reduce(one.clone(), 0)
@@ -62,7 +71,7 @@ JOB = f"""
     def with_functional():
         be_late()
         whole = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD).tolist()
-        share = functional.reduce_scatter_single(torch.ones(3), "sum", 0, dist.group.WORLD).tolist()
+        share = share_of(torch.ones(3), "sum", 0, dist.group.WORLD).tolist()
         time.sleep(0.1)
         return whole, share
 
@@ -80,7 +89,7 @@ JOB = f"""
         normed = DistributedDataParallel(torch.nn.BatchNorm1d(4))
         sharded = fully_shard(copy.deepcopy(model))
         stage = pipelining.PipelineStage(torch.nn.Linear(4, 4), rank, 3, torch.device("cpu"))
-        schedule = pipelining.Schedule1F1B(stage, 3, loss_fn=torch.nn.functional.mse_loss)
+        schedule = Schedule(stage, 3, loss_fn=torch.nn.functional.mse_loss)
 
         def pipeline():
             losses, data = [], torch.randn(6, 4)
@@ -93,6 +102,8 @@ JOB = f"""
 
         pipeline()
         late_ddp, fsdp = lambda: update(ddp, be_late), lambda: update(sharded)
+        if not hasattr(torch.cpu.Stream, "record_event"):
+            fsdp = lambda: print({NO_FSDP!r})
         return calls, late_ddp, buffers, with_functional, fsdp, pipeline, unmarked
 
     def run(parts, between):
@@ -165,7 +176,7 @@ def test_every_member_marks_the_same_calls_and_only_those_who_wait_have_waits(st
         assert part.field("op", "bytes") == [("allreduce", 12), ("reducescatter", 12)]
         assert part.marks[-1].end <= part.waits[-1].end
 
-    for part in parts["fsdp"]:
+    for part in [] if NO_FSDP in ranks[0].log else parts["fsdp"]:
         assert [call["op"] for call in part.calls] == ["allgather", "reducescatter", "allgather"]
         assert len(part.waits) == 3
         assert part.phases == ["forward", "backward", "optimizer", "forward"]
