@@ -1,10 +1,12 @@
 """The product outside its checkout, and in environments that have nothing of it."""
 
+import html
 import importlib.metadata
 import json
 import os
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,17 @@ def pip(python, *words):
         unavailable("a package index", f"pip {' '.join(map(str, words))}")
 
 
+def files_in(folder):
+    """The names under a folder or a zip's folder, at any depth, without bytecode."""
+    found = set()
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            found |= {f"{entry.name}/{name}" for name in files_in(entry)}
+        elif not entry.name.endswith(".pyc"):
+            found.add(entry.name)
+    return found
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """The working tree as a repository of its own, so that the build leaves nothing in ours."""
@@ -74,12 +87,18 @@ def test_installed_outside_the_checkout(repository, without_our_venv, tmp_path, 
         pip(bin_dir / "python", "wheel", "--no-deps", "--wheel-dir=wheels", repository)
     target = next(Path("wheels").glob("*.whl")) if source == "wheel" else f"git+file://{repository}"
     pip(bin_dir / "python", "install", target)
+    (installed,) = bin_dir.parent.glob("lib/python*/site-packages/torchx_prof")
+    assert files_in(installed) == files_in(repository / "torchx_prof")
     run(bin_dir / "torchx", "run", "-s", "slurm", *MAIN_JOB)
     succeeded("run")
     assert captured("run") == on_each(4, [3, 4, 5])
     text = run(bin_dir / "torchx-prof", "report", "run", "--html", "again.html").stdout
     # The page carries the verdict, as far as no markup interrupts it.
-    assert text.splitlines()[0].partition("`")[0] in Path("again.html").read_text()
+    verdict = text.splitlines()[0].partition("`")[0]
+    assert verdict in html.unescape(Path("again.html").read_text())
+    # The job wrote this one itself, from the copy of the package in its run folder.
+    assert verdict in html.unescape(Path("run/report.html").read_text())
+    assert files_in(zipfile.Path("run/runtime.zip", "torchx_prof/")) == files_in(installed)
 
 
 @pytest.mark.longest
