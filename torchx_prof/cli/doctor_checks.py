@@ -63,11 +63,12 @@ def run_checks(profile: Profile) -> Iterator[Check]:
 
 
 def _package(name: str) -> Check:
-    problem = compatibility.problem(name)
-    if problem is None:
-        return Check(name, "ok", compatibility.installed(name))
-    # Only launching needs it, so a node's container may well go without.
-    return Check(name, "failed" if compatibility.is_installed(name) else "warning", *problem)
+    if problem := compatibility.problem(name):
+        # Only launching needs it, so a node's container may well go without.
+        return Check(name, "failed" if compatibility.is_installed(name) else "warning", *problem)
+    if name == "torchx" and (problem := compatibility.command_line_problem()):
+        return Check(name, "warning", *problem)
+    return Check(name, "ok", compatibility.installed(name))
 
 
 def _slurm() -> Check:

@@ -60,6 +60,24 @@ def problem(package: str) -> Problem | None:
     return Problem(text, _pip_command(package))
 
 
+def command_line_problem() -> Problem | None:
+    """`torchx run` meets this before it reaches any code of ours, so only `doctor` can explain it."""
+    from torchx.specs import finder
+
+    try:
+        finder.get_component("prof.component")
+    except finder.ComponentNotFoundException:
+        why, fix = "it is not registered", "install torchx_prof with pip"
+    except Exception as error:
+        # The newest release reads components with parts of `ast` that Python 3.14 has dropped.
+        release = "torchx-nightly" if sys.version_info >= (3, 14) else None
+        why, fix = _spell(error), f"run: {_pip_command('torchx', release)}"
+    else:
+        return None
+    text = f"{installed('torchx')}, whose `torchx run` cannot load prof.component ({why})"
+    return Problem(text, f"use submit(), or {fix}")
+
+
 def is_installed(package: str) -> bool:
     return package in sys.modules or importlib.util.find_spec(package) is not None
 
@@ -84,9 +102,9 @@ def _versions(package: str) -> dict[str, str]:
     }
 
 
-def _pip_command(package: str) -> str:
+def _pip_command(package: str, release: str | None = None) -> str:
     pip, tested = f"{shlex.quote(sys.executable)} -m pip", PACKAGES[package].tested
-    install, versions = f"{pip} install {package}=={tested}", _versions(package)
+    install, versions = f"{pip} install {release or f'{package}=={tested}'}", _versions(package)
     # pip would keep a damaged copy of that release, and would mix a nightly's files with the release's.
     if any(name != package or version == tested for name, version in versions.items()):
         return f"{pip} uninstall --yes {' '.join(versions)} && {install}"
