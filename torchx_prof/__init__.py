@@ -13,6 +13,7 @@ _HOMES = {
     "Job": "launch.job",
     "Profile": "options.profile",
     "RunFailed": "errors",
+    "diff": "report.diff",
     "load_report": "report.api",
     "profile_app": "launch.hook",
     "range": "agent.api",
@@ -21,7 +22,7 @@ _HOMES = {
 }
 # `range` stays out, so that a star import does not hide the built-in.
 __all__ = ["AutoExecutor", "BadInput", "Job", "Profile", "RunFailed", "load_report", "profile_app", "submit"]
-__all__ += ["step"]
+__all__ += ["diff", "step"]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from torchx_prof.launch.submit import submit
     from torchx_prof.options.profile import Profile
     from torchx_prof.report.api import load_report
+    from torchx_prof.report.diff import diff
 
 
 def __getattr__(name: str) -> object:

@@ -27,6 +27,7 @@ from tests.support.runs import (
     torchx_prof,
 )
 from torchx_prof import BadInput, Job, Profile, load_report, submit
+from torchx_prof.launch.runs import list_runs
 from torchx_prof.summary import node_file
 
 MAIN_JOB = ["prof.component", "-j", "2x2", "--gpu", "2", "--script", TRAIN, "--steps", "3:6"]
@@ -55,6 +56,11 @@ def test_torchx_run_leaves_a_report_per_rank_with_the_steps_asked_for(scheduler)
     assert manifest["git"] == {"commit": commit, "dirty": False}
     assert manifest["versions"]["torch"].startswith(importlib.metadata.version("torch"))
     assert manifest["versions"].keys() >= {"torchx_prof", "torchx", "python", "nsys"}
+    (listed,) = json.loads(torchx_prof("runs", "--json").stdout)["runs"]
+    assert (listed["state"], listed["commit"], listed["world_size"]) == ("SUCCEEDED", commit, 4)
+    report = load_report(run_dir)
+    assert (listed["step_ns"], listed["verdict"]) == (report.step_ns, report.verdict)
+    assert json.loads((run_dir / "attempt-0/headline.json").read_text())["verdict"] == report.verdict
 
 
 @pytest.mark.parametrize("version", ["nsys", "old_nsys"])
@@ -127,6 +133,7 @@ def test_each_window_is_reported_while_the_job_still_trains(tmp_path):
     ranks = json.loads(torchx_prof("report", job.run_dir, "--json", code=None).stdout)["ranks"]
     assert [[step["step"] for step in rank["steps"]] for rank in ranks] == [[1, 2, 3]] * 2
     assert "RUNNING" in torchx_prof("status", job.run_dir).stdout
+    assert [entry.state for entry in list_runs("prof-runs")] == ["RUNNING"]
     (tmp_path / "go").touch()
     succeeded(job)
     windows = [captured(job.run_dir, window=window) for window in range(3)]
@@ -139,6 +146,8 @@ def test_a_job_that_trains_on_gets_its_verdict_in_the_log(cluster, tmp_path, sho
     eventually(lambda: "to see it again" in job.logs(0))
     assert job.status().state == "RUNNING"
     assert str(job.report()).splitlines()[0] in job.logs(0)
+    (listed,) = list_runs("prof-runs")
+    assert listed.state == "RUNNING" and listed.step_ns and listed.verdict in job.logs(0)
     # The supervisors and their helpers import from a copy in memory, and not from the run folder.
     for rank in job.status().ranks:
         held_open = cluster.inside("sh", "-c", f"readlink /proc/{rank.process.partition(':')[0]}/fd/*; true")
@@ -253,6 +262,7 @@ def test_a_failing_rank_ends_the_job_with_its_code(scheduler, tmp_path):
     status = job.wait(WAIT_S)
     assert (status.state, status.exit_code, status.cause) == ("FAILED", 42, "rank 2 exited with code 42")
     assert captured(job.run_dir)[2] == [2, 3]
+    assert [(entry.state, entry.verdict[:6]) for entry in list_runs("prof-runs")] == [("FAILED", "Rank 2")]
     if scheduler == "slurm":
         assert "ExitCode=42:0" in run("scontrol", "show", "job", job.id).stdout
 
@@ -283,13 +293,13 @@ def test_without_accounting_the_folder_is_printed_before_torchx_crashes(bare_clu
 
 def test_status_after_a_cancel_in_the_queue(bare_cluster):
     job = submit(LIGHT, sbatch_args=["--hold"])
-    assert job.status().state == "PENDING"
+    assert job.status().state == list_runs("prof-runs")[0].state == "PENDING"
     with pytest.raises(TimeoutError):
         job.wait(0.1)
     with pytest.raises(BadInput, match="holds another run"):
         submit(LIGHT, profile=Profile(out=job.run_dir))
     job.cancel()
-    assert job.wait(WAIT_S).state == "CANCELLED"
+    assert job.wait(WAIT_S).state == list_runs("prof-runs")[0].state == "CANCELLED"
     assert "never started" in torchx_prof("status", job.run_dir, code=1).stdout
 
 

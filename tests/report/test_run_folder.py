@@ -25,7 +25,7 @@ def test_summaries_alone_give_the_report_of_the_traces(tmp_path, nsys, monkeypat
     assert "needs nsys" in load_report(folder).ranks[0].reason
     merged = load_report(tmp_path).to_json()
     for report in (direct, merged):
-        del report["name"], report["attempt"]
+        del report["name"], report["attempt"], report["run"]
         for rank in report["ranks"]:
             del rank["files"], rank["exit_code"]
     assert merged == direct

@@ -7,12 +7,14 @@ import math
 
 from torchx_prof.cli.reading_flags import add_reading_options, load, row_count
 from torchx_prof.errors import BadInput, RunFailed
+from torchx_prof.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="A", help="a run folder, a trace file or a folder of traces")
     parser.add_argument("after", metavar="B", help="the run to compare with it")
     parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("--html", metavar="FILE", help="also write a page that works offline")
     parser.add_argument(
         "--fail-above", metavar="PCT", help="exit with 1 if B's step is longer by more than this"
     )
@@ -23,12 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     limit = None if args.fail_above is None else _percentage(args.fail_above)
     before, after = (load([path], args) for path in (args.before, args.after))
-    if before.name == after.name:
-        before.name, after.name = args.before, args.after
-    from torchx_prof.report.comparison import Comparison
+    from torchx_prof.report.diff import diff
     from torchx_prof.report.render.json_documents import diff_document, encode_json
 
-    comparison = Comparison(before, after)
+    comparison = diff(before, after)
+    if args.html is not None:
+        comparison.write_html(args.html)
+        say(f"wrote {args.html}")
     if args.json:
         print(encode_json(diff_document(comparison, limit)).decode())
     else:
@@ -38,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         show(render_diff(comparison, args.top))
     if limit is not None and (row := comparison.exceeding(limit)):
         raise RunFailed(f"the {row.name} is {row.change_pct:g}% longer, and --fail-above allows {limit:g}%.")
-    for report in (before, after):
+    for report in (comparison.before, comparison.after):
         if not report.complete:
             raise RunFailed(f"{report.name} is incomplete, so the comparison covers only a part of it.")
     return 0

@@ -16,6 +16,7 @@ from torchx_prof.terminal import say
 COMMANDS = {
     "report": "say why a job is slow, hangs or died, from its run folder, traces or Flight Recorder dumps",
     "diff": "compare two runs",
+    "runs": "list the runs in a folder, each with its commit, state, step time and verdict",
     "timeline": "put all ranks on one clock, for Perfetto",
     "status": "show each rank's state, while the job runs and after",
     "capture": "record the next steps of a running job, and report on them",

@@ -43,6 +43,17 @@ class Report(ReportModel):
 
         write_html(self, Path(path))
 
+    def metrics(self) -> dict[str, float]:
+        """The main figures, under names that any experiment tracker takes. Unknown ones are left out."""
+        from torchx_prof.report.metrics import metrics_of
+
+        return metrics_of(self)
+
+    def _repr_html_(self) -> str:
+        from torchx_prof.report.render.html import notebook_html
+
+        return notebook_html(self)
+
     def __str__(self) -> str:
         from torchx_prof.report.render.text import as_plain_text
 

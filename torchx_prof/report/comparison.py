@@ -84,6 +84,11 @@ class Comparison:
         ]
         self.averages = {table: changes(_times(before, table), _times(after, table)) for table in TABLES}
 
+    @property
+    def facts_known(self) -> bool:
+        """Whether an empty `differences` means that the runs were made alike."""
+        return all("command" in report.facts for report in (self.before, self.after))
+
     def exceeding(self, limit_pct: float) -> Change | None:
         """The median hides pauses, and the mean can hide a slower usual step, so both must pass."""
         rows = (self.step, self.mean_step)
@@ -106,6 +111,9 @@ class Comparison:
         sources = [{w.source for rank in report.job.ranks for w in rank.windows} for report in reports]
         if sources[0] != sources[1]:
             notes.append("The runs used different profilers, which differ in overhead and in kernel names.")
+        old, new = (report.loaded.facts and report.loaded.facts.git for report in reports)
+        if old and old == new and old.dirty and self.before.loaded.paths != self.after.loaded.paths:
+            notes.append(f"Both runs had uncommitted changes to {old.short}, so their code may differ.")
         (low, high), (other_low, other_high) = map(_step_range, reports)
         if (
             self.step.change_ns

@@ -26,6 +26,7 @@ from torchx_prof.analysis.job.tables import RankEntry, mean_phases, rank_entries
 from torchx_prof.analysis.replay.clocks import Clocks
 from torchx_prof.errors import BadInput
 from torchx_prof.report import wording
+from torchx_prof.rundir.headline import Headline
 from torchx_prof.summary.model import StepCost, WindowSummary
 
 # Most reports on trace files have no step log and no hang, and should not wait for that code to load.
@@ -259,6 +260,12 @@ class ReportModel:
     @property
     def verdict(self) -> str:
         return self.findings[0].text if self.findings else self._verdict_on_speed
+
+    @property
+    def headline(self) -> Headline:
+        """What `runs` shows. A run with no window has its step time from the step log."""
+        logged = self.history.median_step_ns if self.history else None
+        return Headline(self.step_ns or logged, self.verdict, self.loaded.running)
 
     @property
     def _verdict_on_speed(self) -> str:

@@ -76,11 +76,13 @@ def command_text(commands: Mapping[str, Sequence[str]]) -> str:
     text, *others = dict.fromkeys(lines.values())
     if others:
         text = "; ".join(f"{role}: {line}" for role, line in lines.items())
+    # An argument need not be UTF-8, and a page must be.
+    text = text.encode(errors="backslashreplace").decode()
     if len(text) <= _LONGEST_COMMAND:
         return text
     # The checksum lets `diff` see a change in the part that is cut.
     rest = text[_LONGEST_COMMAND:]
-    checksum = zlib.crc32(rest.encode(errors="backslashreplace"))
+    checksum = zlib.crc32(rest.encode())
     return f"{text[:_LONGEST_COMMAND]}... ({len(rest)} more characters, checksum {checksum:08x})"
 
 

@@ -5,15 +5,22 @@ from __future__ import annotations
 import gc
 import shlex
 import sys
+from typing import TYPE_CHECKING
 
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.rundir import pulse, step_log
 from torchx_prof.rundir.folder import RunDir
+from torchx_prof.rundir.headline import write_headline
 from torchx_prof.rundir.held import run_key
 from torchx_prof.terminal import printable
 
+if TYPE_CHECKING:
+    from torchx_prof.report.api import Report
+
 # The whole allocation waits for this report. So many bytes of step log take about half a minute and 1 GB.
 _MOST_LOG_BYTES = 250_000_000
+# Likewise for the page's timeline: the traces that it reads again, and the time to export one.
+_MOST_TRACE_BYTES, _EXPORT_S = 64 * 2**20, 60
 
 
 def main(run_dir: str, attempt: str) -> int:
@@ -34,7 +41,8 @@ def main(run_dir: str, attempt: str) -> int:
             text = f"{str(report).rstrip()}\n\ntorchx-prof: to see it again: {by_hand}"
             if run_key(run) != key:
                 raise RunFailed(f"{run_dir} was moved or deleted meanwhile")
-            report.write_html(run.html_report)
+            write_headline(run.attempt(int(attempt)), report.headline)
+            _write_page(report, run)
             text += f"\ntorchx-prof: as a page: {run.html_report}"
     except ImportError as error:
         text = f"torchx-prof: {error.name} is not installed here; for the report, run: {by_hand}"
@@ -42,3 +50,11 @@ def main(run_dir: str, attempt: str) -> int:
         text = f"torchx-prof: there is no report: {error}"
     sys.stdout.buffer.write(printable(text).encode(errors="replace") + b"\n")
     return 0
+
+
+def _write_page(report: Report, run: RunDir) -> None:
+    from torchx_prof.report.render.html import write_html
+
+    options = run.manifest.get("options")
+    report.loaded.nsys = options.get("nsys") if isinstance(options, dict) else None
+    write_html(report, run.html_report, _MOST_TRACE_BYTES, _EXPORT_S)

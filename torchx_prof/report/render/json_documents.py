@@ -52,6 +52,7 @@ def _document(report: ReportModel, ranks: Sequence[object]) -> dict[str, Any]:
         "format": FORMAT,
         "name": report.name,
         "attempt": report.loaded.attempt,
+        "run": report.loaded.facts,
         "complete": report.complete,
         "running": report.loaded.running,
         "verdict": report.verdict,
@@ -89,6 +90,7 @@ def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, 
             "step_ns": r.step_ns,
             "mean_step_ns": r.mean_step_ns,
             "verdict": r.verdict,
+            "run": r.loaded.facts,
         }
         for side, r in (("before", comparison.before), ("after", comparison.after))
     }
@@ -99,6 +101,7 @@ def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, 
         "failed": limit_pct is not None and comparison.exceeds(limit_pct),
         "notes": comparison.notes,
         **sides,
+        "differences": comparison.differences,
         "step": comparison.step,
         "mean_step": comparison.mean_step,
         "breakdown": comparison.breakdown,
