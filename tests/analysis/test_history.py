@@ -1,6 +1,7 @@
 """What the report says of a step log, on simulated jobs with one fault or none."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -68,6 +69,12 @@ def test_a_step_that_overruns_by_chance_does_not_move_a_slowdowns_start(step, ex
     parts = with_fault(healthy(0, 0.02, 0.03), Part(0.16, LINE), lambda r, s: r == 1 and s >= 300)
     parts = with_fault(parts, Part(extra_s), lambda r, s: s == step)
     assert only(SimulatedJob(parts).run(400).findings(), "slowdown").evidence["from_step"] == 300
+
+
+@pytest.mark.parametrize(("extra_s", "words"), [(0.1, r"is 9\d% longer"), (1.0, r"is 10\.\d times as long")])
+def test_a_large_slowdown_is_told_as_a_factor(extra_s, words):
+    parts = with_fault(healthy(0), Part(extra_s, LINE), lambda r, s: r == 1 and s >= 100)
+    assert re.search(words, only(SimulatedJob(parts).run(200).findings(), "slowdown").text)
 
 
 @SEEDS

@@ -22,6 +22,8 @@ _LEAST_US = 1000
 # How long it must have lasted, if it still does and if it has passed. One that has passed must also matter.
 _LASTING_US, _PASSED_US, _PASSED_SHARE = 2e6, 10e6, 0.02
 _FEWEST_SAMPLES = 15
+# "1449% longer" is hard to picture.
+_SAID_AS_TIMES = 3
 # The agent takes this many overruns in a row for the new usual.
 _FIRST_OVERRUNS = 3
 _CAPTURE = "Record some of these steps with `torchx-prof capture`, or launch with `slow_trigger`."
@@ -164,7 +166,10 @@ def slowdown_finding(history: History, slowdown: Slowdown) -> Finding:
     change = f"grows from {duration(before)} to" if slowdown.gradual else "takes"
     text = f"Slowdown: {when}, a step {change} {duration(during)}"
     text += "" if slowdown.gradual else f" instead of {duration(before)}"
-    text += f", which is {percent(during - before, before)} longer."
+    if before and during >= _SAID_AS_TIMES * before:
+        text += f", which is {during / before:,.1f} times as long."
+    else:
+        text += f", which is {percent(during - before, before)} longer."
     if place := " ".join(filter(None, [_on(history, slowdown.ranks), slowdown.cause.words])):
         text += f" The time is lost {place}."
     elif len(history.ranks) > 1:
