@@ -1,5 +1,5 @@
 #!/bin/bash
-# Profile the example on this machine: under nsys where it can be had, else with torch.profiler.
+# Profile a job with a planted fault on this machine: under nsys where it can be had, else with torch.profiler.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PATH=$PWD/.venv/bin:$PATH
@@ -17,9 +17,20 @@ fi
 
 gpus=$(python -c 'import torch; print(2 * (torch.cuda.device_count() >= 2))')
 out=prof-runs/demo-$(date +%Y%m%d-%H%M%S)
-LOGLEVEL=WARNING torchx run -s local_cwd prof.component -j 1x2 --gpu "$gpus" --script examples/train.py \
-  --backend "$backend" --steps 10:18 --layers '^\d+$' --out "$out" -- --width 256
+launch=(torchx run -s local_cwd prof.component -j 1x2 --gpu "$gpus" --script examples/classifier.py
+  --backend "$backend" --steps 10:20 --out "$out" -- --fault slow)
+
+echo "This job has two ranks, one planted fault and no annotations. It takes about 15 seconds."
 echo
-torchx-prof status "$out"
+echo "\$ ${launch[*]}"
+if ! log=$("${launch[@]}" 2>&1); then
+  echo "$log" >&2
+  exit 1
+fi
+echo "\$ torchx-prof report $out"
+torchx-prof report "$out"
 echo
-echo "The result is in $out. Open $out/report.html, or run: .venv/bin/torchx-prof report $out"
+echo "To take it step by step, read docs/my-job-is-slow.md."
+echo
+echo "Verdict: $(torchx-prof report "$out" | sed -n 1p)"
+echo "Page: $PWD/$out/report.html"

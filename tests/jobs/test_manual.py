@@ -21,7 +21,9 @@ def blocks(page):
     return [(language, text) for skipped, language, text in BLOCK.findall(page.read_text()) if not skipped]
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page)]
+# test_walks.py follows the walks.
+MANUAL = sorted(set(ROOT.glob("docs/*.md")) - set(ROOT.glob("docs/my-job-*.md")))
+PAGES = [page for page in (ROOT / "README.md", *MANUAL) if blocks(page)]
 
 
 @pytest.mark.longest
