@@ -192,3 +192,13 @@ def test_a_late_majority_is_an_imbalance(tmp_path):
         {},
         "Imbalance: most ranks work about 20.0 ms a step longer than ranks 6-7.",
     )
+
+
+def test_torchs_name_for_loading_gives_way_to_the_phase_where_the_line_is_known(tmp_path):
+    job = data_parallel(2, data=lambda rank, step: 1 + 40 * rank)
+    for trace in job:
+        for event in [event for event in trace.events if event["name"] == "data"]:
+            event["name"] = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
+            for mark in ("torchx_prof:phase data", "torchx_prof:at train.py:46 in download"):
+                trace.events.append({**event, "name": mark})
+    assert report_on(tmp_path, *job).verdict.endswith(" more in `data` at train.py:46 in download.")

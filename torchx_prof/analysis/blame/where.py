@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _EXPLAINED, _LARGEST = 0.4, 0.2
 # The places around the slow one hold about as much.
 _AS_MUCH = 0.8
+_TORCHS_LOADING = "enumerate(DataLoader)#"
 
 
 class Where(Struct, frozen=True):
@@ -34,7 +35,9 @@ class Located(NamedTuple):
         """Like "in `forward` at train.py:42 in loss". Empty if the place is unknown."""
         where = self.where
         inner = where.operator and where.call and where.call != where.operator
-        names = dict.fromkeys(filter(None, [where.range, where.operator, where.call if inner else None]))
+        # Beside the program's own line, torch's long name for the phase adds nothing.
+        outer = "data" if where.source and (where.range or "").startswith(_TORCHS_LOADING) else where.range
+        names = dict.fromkeys(filter(None, [outer, where.operator, where.call if inner else None]))
         words = ["in " + " > ".join(f"`{shortened(name)}`" for name in names)] if names else []
         return " ".join(words + ([f"at {shortened(where.source, 100)}"] if where.source else []))
 
