@@ -70,6 +70,11 @@ def join_process_group(rank=0, size=1, store="store"):
     address = f"file://{os.path.abspath(store)}"
     torch.distributed.init_process_group("gloo", init_method=address, rank=rank, world_size=size)
 
+# FSDP calls these on a CPU too, where they do nothing. An older torch lacks them.
+for method in ("record_event", "wait_event"):
+    if not hasattr(torch.cpu.Stream, method):
+        setattr(torch.cpu.Stream, method, lambda *_: None)
+
 def wait_for(name):
     while not os.path.exists(name):
         time.sleep(0.01)

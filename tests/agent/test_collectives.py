@@ -11,7 +11,6 @@ pytestmark = pytest.mark.slow
 
 LATE_MS = 400
 PARTS = ("calls", "ddp", "buffers", "functional", "fsdp", "pipeline", "unmarked")
-NO_FSDP = "this torch cannot run FSDP on a CPU"
 JOB = f"""
     import copy, threading
     import torch.distributed as dist
@@ -102,8 +101,6 @@ JOB = f"""
 
         pipeline()
         late_ddp, fsdp = lambda: update(ddp, be_late), lambda: update(sharded)
-        if not hasattr(torch.cpu.Stream, "record_event"):
-            fsdp = lambda: print({NO_FSDP!r})
         return calls, late_ddp, buffers, with_functional, fsdp, pipeline, unmarked
 
     def run(parts, between):
@@ -176,7 +173,7 @@ def test_every_member_marks_the_same_calls_and_only_those_who_wait_have_waits(st
         assert part.field("op", "bytes") == [("allreduce", 12), ("reducescatter", 12)]
         assert part.marks[-1].end <= part.waits[-1].end
 
-    for part in [] if NO_FSDP in ranks[0].log else parts["fsdp"]:
+    for part in parts["fsdp"]:
         assert [call["op"] for call in part.calls] == ["allgather", "reducescatter", "allgather"]
         assert len(part.waits) == 3
         assert part.phases == ["forward", "backward", "optimizer", "forward"]
