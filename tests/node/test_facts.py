@@ -52,9 +52,9 @@ def recorder_for(nsys="nsys", **fields):
 def test_one_worker_records_it_all(nsys):
     commit = make_repository()
     recorder, workers = recorder_for(nsys)
-    recorder.poll({}, under_nsys=True, ending=False)
+    recorder.poll({}, under_nsys=True, due=False)
     assert not workers
-    recorder.poll({"torch": "2.6.0"}, under_nsys=True, ending=False)
+    recorder.poll({"torch": "2.6.0"}, under_nsys=True, due=False)
     recorder.close()
     manifest = RunDir("run").manifest
     assert manifest["git"] == {"commit": commit, "dirty": False}
@@ -65,8 +65,8 @@ def test_one_worker_records_it_all(nsys):
 def test_versions_that_come_late_are_added_and_a_copy_keeps_the_launchs_commit():
     make_repository()
     recorder, _ = recorder_for(runs_copy=True)
-    recorder.poll({"torch": "of a helper"}, under_nsys=False, ending=False)
-    recorder.poll({"torch": "of the trainer"}, under_nsys=False, ending=False)
+    recorder.poll({"torch": "of a helper"}, under_nsys=False, due=False)
+    recorder.poll({"torch": "of the trainer"}, under_nsys=False, due=False)
     recorder.close()
     manifest = RunDir("run").manifest
     assert (manifest["versions"], manifest["git"]) == ({"torch": "of the trainer"}, {"commit": "at launch"})
@@ -78,7 +78,7 @@ def test_a_git_that_hangs_holds_up_neither_the_versions_nor_the_end(monkeypatch)
     os.mkfifo(".git/index")
     monkeypatch.setattr(facts, "_LAST_WAIT_S", 0.2)
     recorder, workers = recorder_for("/no/such/nsys")
-    recorder.poll({"torch": "2.6.0"}, under_nsys=True, ending=False)
+    recorder.poll({"torch": "2.6.0"}, under_nsys=True, due=False)
     eventually(lambda: RunDir("run").manifest["versions"] == {"torch": "2.6.0"})
     began = time.monotonic()
     recorder.close()
@@ -89,7 +89,7 @@ def test_another_run_in_the_folders_place_is_left_alone(capfd):
     recorder, _ = recorder_for()
     os.remove("run/run.json")
     claim.claim(RunDir("run"), new_manifest("other", "name", 1, {}, {}))
-    recorder.poll({"torch": "2.6.0"}, under_nsys=False, ending=False)
+    recorder.poll({"torch": "2.6.0"}, under_nsys=False, due=False)
     recorder.close()
     assert RunDir("run").manifest["versions"] == {} and capfd.readouterr().err == ""
 

@@ -35,26 +35,27 @@ class FactsRecorder:
 
     def __init__(self, task: Task, children: ChildProcesses, clock: Clock) -> None:
         self._task, self._children, self._clock = task, children, clock
-        self._due = clock.monotonic() + _AWAIT_VERSIONS_S
+        self._latest_start = clock.monotonic() + _AWAIT_VERSIONS_S
         self._versions: dict[str, str] = {}
         self._under_nsys = False
         self._ordered: dict[str, str] | None = None
         self._worker: subprocess.Popen[bytes] | None = None
 
-    def poll(self, versions: Mapping[str, str], under_nsys: bool, ending: bool) -> None:
+    def poll(self, versions: Mapping[str, str], under_nsys: bool, due: bool) -> None:
+        """`due` says not to wait for versions any longer: the program trains already, or has ended."""
         self._versions = dict(versions) or self._versions
         self._under_nsys |= under_nsys
         if self._worker is not None and self._worker.poll() is not None:
             self._end_worker()
-        if self._worker is None and (self._versions or ending or self._clock.monotonic() >= self._due):
+        if self._worker is None and (self._versions or due or self._clock.monotonic() >= self._latest_start):
             self._start_if_needed()
 
     def close(self) -> None:
         deadline = self._clock.monotonic() + _LAST_WAIT_S
-        self.poll({}, False, ending=True)
+        self.poll({}, False, due=True)
         while self._worker is not None and self._clock.monotonic() < deadline:
             self._clock.sleep(0.01)
-            self.poll({}, False, ending=True)
+            self.poll({}, False, due=True)
         self._end_worker()
 
     def _start_if_needed(self) -> None:

@@ -221,7 +221,8 @@ class Supervisor:
             # A fault here must cost neither the job nor its profile.
             with contextlib.suppress(Exception):
                 versions = capture.agents.versions if capture else {}
-                self._facts.poll(versions, under_nsys, ending=self.exit_code is not None)
+                due = self.exit_code is not None or bool(capture and capture.agents.loaded)
+                self._facts.poll(versions, under_nsys, due)
 
     def _end_facts(self) -> None:
         if self._facts is not None:
