@@ -39,8 +39,8 @@ def data_of(path):
     return json.loads(re.search(r'application/json">(.*?)</script>', path.read_text())[1])
 
 
-def logged_run(path, steps=400):
-    """A window in steps 0 to 4, a stall of rank 1 in step 100, and a slowdown and a leak of its from 250."""
+def logged_run(path, steps=400, profiled=range(1, 5)):
+    """Steps 0 to 4 are a window. Rank 1 stalls in step 100 and is slow from 250, and rank 2 leaks."""
     parts = simulated_log.healthy(0, 0.1, 0.01)
     parts = simulated_log.with_fault(
         parts, simulated_log.Part(4, "io.py:3 in sync"), lambda *at: at == (1, 100)
@@ -48,7 +48,7 @@ def logged_run(path, steps=400):
     slow = simulated_log.Part(0.08, "train.py:9 in log")
     parts = simulated_log.with_fault(parts, slow, lambda rank, step: rank == 1 and step >= steps * 5 // 8)
     job = simulated_log.SimulatedJob(
-        parts, memory=lambda rank, step: (2**30 + (rank == 2) * step * 2**20, 0), profiled=range(1, 5)
+        parts, memory=lambda rank, step: (2**30 + (rank == 2) * step * 2**20, 0), profiled=profiled
     )
     run = Run(path, 4).fill(data_parallel(4))
     run.attempt.watch.mkdir()

@@ -8,6 +8,7 @@ import pytest
 
 from tests.needs import ROOT
 from tests.report.inputs import data_parallel, report_on
+from tests.report.large import load_as_large
 from tests.report.page.reading import data_of, logged_run
 from tests.report.runs import Run
 from torchx_prof import load_report
@@ -55,6 +56,20 @@ def test_a_long_run_keeps_its_one_stall(tmp_path):
     history = data_of(page)["history"]
     assert len(history["usual"]) <= 600 and "mean of up to 4 steps" in history["notes"][0]
     assert max(history["long"], key=lambda point: point[1])[0] == 100
+
+
+def test_a_large_job_keeps_the_logs_of_the_ranks_that_findings_name(tmp_path):
+    load_as_large(logged_run(tmp_path / "run")).write_html(page := tmp_path / "page.html")
+    data = data_of(page)
+    assert data["history"]["rank"] == 1 and data["memory"][0]["lines"][0][0] == 2
+
+
+def test_the_line_of_step_times_breaks_at_a_window(tmp_path):
+    load_report(logged_run(tmp_path / "run", profiled=range(20, 30))).write_html(
+        page := tmp_path / "page.html"
+    )
+    history = data_of(page)["history"]
+    assert [point[0] for point in history["usual"] if point[2:]] == [history["profiled"][-1][2]] == [30]
 
 
 def test_traces_past_the_limit_are_not_read_and_the_culprits_comes_first(tmp_path):

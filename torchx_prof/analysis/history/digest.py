@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torchx_prof.analysis.findings.finding import Finding
     from torchx_prof.analysis.history.model import History
 
+_NAMED_GROUPS = 8
+
 
 @dataclass
 class Digest:
@@ -21,6 +23,15 @@ class Digest:
     groups: list[PauseGroup] = field(default_factory=list)
     memory_growth: list[Finding] = field(default_factory=list)
     input_stall: list[Finding] = field(default_factory=list)
+
+    def first_named(self) -> list[int]:
+        """A rank for each cause, whose log the page draws as the evidence."""
+        named = [
+            self.slowdown.ranks if self.slowdown else [],
+            *(group.ranks for group in self.groups[:_NAMED_GROUPS]),
+        ]
+        named += [finding.ranks for finding in (*self.memory_growth, *self.input_stall)]
+        return [ranks[0] for ranks in named if ranks]
 
 
 def digest_of(history: History, triggered: bool) -> Digest:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -165,12 +165,12 @@ class History:
         times = {name: each_per_step(self.timed_sums, column).tolist() for column, name in columns}
         return {name: int(sum(ranks) * 1000 / len(ranks)) for name, ranks in times.items()}
 
-    def drop_tables(self) -> None:
-        """Keeps the job's figures, and of every rank but the pacer only who it is and its last readings."""
+    def drop_tables(self, kept: Container[int]) -> None:
+        """Keeps the job's figures. Ranks other than the pacer and `kept` keep only their last readings."""
         _ = self.steps, self.profiled, self.phases_ns, self.pacer
         del self._sums, self.timed_sums
         for rank in self.ranks.values():
-            rank.log = rank.log if rank is self.pacer else rank.log.without_tables()
+            rank.log = rank.log if rank is self.pacer or rank.rank in kept else rank.log.without_tables()
 
     def near_window(self, step: int, margin: int) -> bool:
         return any(span.start - margin <= step < span.stop + margin for span in self.profiled)

@@ -71,7 +71,7 @@ def _read(attempt: Attempt, running: bool, triggered: bool) -> StepLog:
     if history is None or len(history.ranks) <= _MOST_RANKS_KEPT:
         return StepLog(history, notes)
     digests = {each: digest_of(history, each) for each in {False, triggered}}
-    history.drop_tables()
+    history.drop_tables({rank for digest in digests.values() for rank in digest.first_named()})
     return StepLog(history, notes, digests)
 
 

@@ -58,7 +58,7 @@ class ReportPage:
             "focus": focus.ranks_for(None),
             "ranks": rank_data(report, focus, cut),
             "timeline": self._timeline.data(cut),
-            "history": history_data(report),
+            "history": history_data(report, focus.culprits),
             "memory": memory_data(report),
             "metrics": metrics_data(report, focus, cut),
             "groups": group_data(report, cut),
@@ -134,6 +134,8 @@ def _stacks(report: ReportModel, most: int) -> dict[str, Any]:
     for group in groups[:most]:
         (heading, *brief), (_, *whole) = (stack_lines([group], full) for full in (False, True))
         is_cause = not culprits.isdisjoint(group.ranks)
-        shown.append({"heading": heading, "brief": brief, "whole": whole, "is_cause": is_cause})
+        shown.append(
+            {"heading": heading.removesuffix(":"), "brief": brief, "whole": whole, "is_cause": is_cause}
+        )
     ending = report.hang or report.failure
     return {"groups": shown, "source": ending and ending.source, "more": len(groups) - len(shown)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,34 +23,38 @@ _DATA = TIME + 1 + TIMED_PHASES.index("data")
 _MEMORY = {"gpu_allocated": "allocated on the GPU", "rss": "resident on the host"}
 
 
-def history_data(report: ReportModel) -> dict[str, Any] | None:
+def history_data(report: ReportModel, culprits: Iterable[int] = ()) -> dict[str, Any] | None:
+    """Steps take equally long on all ranks, and a culprit's log also shows what it spends on data."""
     history = report.loaded.history
     if history is None or report.history is None:
         return None
-    pacer, width = history.pacer, -(-len(history.steps) // _MAX_POINTS)
-    usual, notes = pacer.usual, []
+    logged = (history.ranks[rank] for rank in culprits if rank in history.ranks)
+    # A large job keeps the rows of only a few ranks.
+    whole = (rank for rank in logged if len(rank.log.rows) and rank.steps >= 0.9 * history.pacer.steps)
+    shown, width = next(whole, history.pacer), -(-len(history.steps) // _MAX_POINTS)
+    usual, notes = shown.usual, []
     if (spanned := max(width, int(usual[:, COUNT].max(initial=1)))) > 1:
         notes.append(f"A point of the line is the mean of up to {spanned:,} steps. Long steps stand apart.")
-    long_steps = _long_steps(pacer)
+    long_steps = _long_steps(shown)
     kept = sorted(sorted(long_steps, key=lambda point: -point[1])[:_MAX_POINTS])
-    if len(kept) < (count := int(pacer.of_kind(LONG)[:, COUNT].sum())):
+    if len(kept) < (count := int(shown.of_kind(LONG)[:, COUNT].sum())):
         notes.append(
             f"Of {count:,} long steps it shows {len(kept):,}, with the longest that the log has kept."
         )
-    if len(setting_up := pacer.of_kind(SET_UP)):
+    if len(setting_up := shown.of_kind(SET_UP)):
         notes.append(f"Step {setting_up[0, FIRST]:.0f} sets the job up, and is left out.")
-    profiled = _means(pacer.of_kind(PROFILED), width, TIME)
+    profiled = _spans(shown.of_kind(PROFILED), width)
     if not (len(usual) or kept or profiled):
         return None
     windows = _windows(report)
     if len(windows) > _MAX_WINDOWS:
         notes.append(f"It marks the first {_MAX_WINDOWS} of {len(windows):,} windows.")
     return {
-        "rank": pacer.rank,
+        "rank": shown.rank,
         "first": history.steps.start,
         "last": history.steps.stop - 1,
-        "usual": _means(usual, width, TIME),
-        "data": _means(usual, width, _DATA) if usual[:, _DATA].any() else [],
+        "usual": _line(_means(usual, width, TIME), profiled),
+        "data": _line(_means(usual, width, _DATA), profiled) if usual[:, _DATA].any() else [],
         "long": kept,
         "profiled": profiled,
         "windows": windows[:_MAX_WINDOWS],
@@ -67,6 +72,22 @@ def _means(rows: Column, width: int, column: int) -> list[list[int]]:
     _, first, bucket = np.unique(rows[:, FIRST] // width, return_index=True, return_inverse=True)
     means = 1000 * np.bincount(bucket, rows[:, column]) / np.bincount(bucket, rows[:, COUNT])
     return np.stack([rows[first, FIRST], means], axis=1).astype(np.int64).tolist()
+
+
+def _line(points: list[list[int]], profiled: list[list[int]]) -> list[list[int]]:
+    """A point after profiled steps gets a 1, so that no line is drawn through them."""
+    after = set(
+        np.searchsorted([step for step, _ in points], [span[0] for span in profiled], "right").tolist()
+    )
+    return [[*point, 1] if number in after else point for number, point in enumerate(points)]
+
+
+def _spans(rows: Column, width: int) -> list[list[int]]:
+    """Like `_means`, and each point also has the step after its last."""
+    counts = np.bincount(np.unique(rows[:, FIRST] // width, return_inverse=True)[1], rows[:, COUNT]).tolist()
+    return [
+        [step, ns, step + int(n)] for (step, ns), n in zip(_means(rows, width, TIME), counts, strict=True)
+    ]
 
 
 def _long_steps(rank: RankHistory) -> list[list[int]]:

@@ -1,5 +1,5 @@
 // A chart of points over a number. Everything is placed in shares of its box, so it needs no width to draw.
-// A series has `points` of [x, y, ...], a `colour` and a `shape`: `line`, `dots`, `big dots` or `slices`.
+// A series has `points` of [x, y, ...], a `colour` and a `shape`: `line`, `dots` or `slices`, perhaps `big`.
 function chart({ title, series, xRange, formatX, formatY, describe, onOpen, top, yUnit = 1, log = false, bands = [], marks = [], labels = [], legend = [] }) {
   const points = series.flatMap((one) => one.points.map((point) => ({ point, one }))).sort((a, b) => a.point[0] - b.point[0]);
   const values = points.map(({ point }) => point[1]);
@@ -10,7 +10,8 @@ function chart({ title, series, xRange, formatX, formatY, describe, onOpen, top,
   const y = (value) => 1 - clamp(log ? Math.log(Math.max(value, low) / low) / Math.log(high / low) : value / high, 0, 1);
   const at = (point) => `${(1000 * x(point[0])).toFixed(1)} ${(1000 * y(point[1])).toFixed(1)}`;
   const outlines = {
-    line: (own) => `M${own.map(at).join("L")}h0`,
+    // [x, y, whether a new line begins].
+    line: (own) => own.map((point, n) => (n && !point[2] ? `L${at(point)}` : `M${at(point)}h0`)).join(""),
     dots: (own) => own.map((point) => `M${at(point)}h0`).join(""),
     // [x, y, end]. A slice that does not begin where the last one ended is not joined to it.
     slices: (own) => own.map((p, n) => `${own[n - 1]?.[2] === p[0] ? "L" : "M"}${at(p)}L${at([p[2], p[1]])}`).join(""),
@@ -30,7 +31,7 @@ function chart({ title, series, xRange, formatX, formatY, describe, onOpen, top,
     ),
     ...levels.map((value) => placed("level", { top: share(y(value)) }, make("b", {}, formatY(value)))),
     ...marks.map(([value, label]) => placed(`mark${x(value) > 0.92 ? " before" : ""}`, { left: share(x(value)) }, label && make("b", {}, label))),
-    ...ticks(left, right, 5, 1).map((value) => placed("tick", { left: share(x(value)) }, formatX(value))),
+    ...ticks(left, right, 4.5, 1).map((value) => placed("tick", { left: share(x(value)) }, formatX(value))),
     makeSvg("svg", { viewBox: "0 0 1000 1000", preserveAspectRatio: "none" }, ...paths),
     ...labels.map(([px, py, label]) => placed(`label${side(px)}`, { left: share(x(px)), top: share(y(py)) }, label)),
     cursor,

@@ -39,6 +39,8 @@ function size(bytes) {
   return `${Math.round(bytes)} B`;
 }
 
+// What most kernels' names share. The brackets make `split` keep it.
+const KERNEL_NOISE = /(^void |at::native::|\(anonymous namespace\)::|<unnamed>::)/g;
 const count = (value) => value.toLocaleString("en");
 const percent = (part, whole) => `${Math.round((100 * part) / (whole || 1))}%`;
 const share = (part, whole = 1) => `${(100 * part) / whole}%`;

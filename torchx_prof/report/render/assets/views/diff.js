@@ -24,13 +24,13 @@ section("step", (find) => {
   const subjects = data.sides.map((side) => ({ ...side, label: () => make("b", {}, side.side) }));
   find(".shares").append(...timeBars(subjects, data.step[0].name === "step" ? "step" : "trace"));
   const series = data.sides.flatMap(({ side, logged, traced }, n) => [
-    { points: logged, shape: "line", colour: n ? "communication" : "compute", label: `${side}, step log` },
-    { points: traced, shape: "big dots", colour: n ? "communication" : "compute", label: `${side}, in a window` },
+    { points: logged, shape: "line", colour: n ? "communication" : "compute", label: traced.length ? "" : side, side },
+    { points: traced, shape: "big dots", colour: n ? "communication" : "compute", label: side, side },
   ]);
   const steps = series.flatMap(({ points }) => points.map(([step]) => step));
-  const describe = ([step, ns], one) => `${one.label}, step ${step}: ${duration(ns)}`;
+  const describe = ([step, ns], one) => `${one.side}, step ${step}: ${duration(ns)}`;
   const xRange = [smallest(steps) - 0.5, largest(steps) + 0.5];
-  if (steps.length) find(".wide").append(chart({ title: "Step time, by step", series, xRange, formatX: count, formatY: duration, describe }));
+  if (steps.length) find(".wide").append(chart({ title: "Step time, by step", legend: ["Lines are from the step log, and dots from windows."], series, xRange, formatX: count, formatY: duration, describe }));
 });
 
 section("averages", (find) => {

@@ -16,7 +16,7 @@ section("history", (find) => {
     series: [
       { points: log ? [] : loading, shape: "line", colour: "communication", label: "of which loading data" },
       { points: usual, shape: usual.length > 1 ? "line" : "big dots", colour: "compute", label: "usual steps" },
-      { points: profiled, shape: "big dots", colour: "quiet", label: "under the profiler" },
+      { points: profiled.map(([from, ns, to]) => [from, ns, to - 1]), shape: "big slices", colour: "quiet", label: "under the profiler" },
       { points: long, shape: "big dots", colour: "alert", label: "long steps" },
     ],
     legend: [windows.length && swatch("window", "window"), slowdowns.length && swatch("slow", "slowdown")].filter(Boolean),
@@ -25,8 +25,8 @@ section("history", (find) => {
     formatY: duration,
     log,
     bands,
-    describe: ([number, ns], one) =>
-      `step ${number}: ${duration(ns)} (${one.label})${windowAt(number) ? `, in window ${windowAt(number)[0]}` : ""}${traced(number) ? ". Choose it for its timeline." : ""}`,
+    describe: ([number, ns, last], one) =>
+      `${one.shape === "big slices" && last > number ? `steps ${number} to ${last}` : `step ${number}`}: ${duration(ns)} (${one.label})${windowAt(number) ? `, in window ${windowAt(number)[0]}` : ""}${traced(number) ? ". Choose it for its timeline." : ""}`,
     onOpen: ([number]) => traced(number) && openView("timeline", { step: traced(number).id }),
   });
   find(".wide").append(figure, ...notesOf(notes));

@@ -44,7 +44,7 @@ function metricChart({ title, unit, scale, lines: wanted }, { series, means, len
     top: unit === "%" ? 100 : undefined,
     bands: gaps,
     marks: [
-      ...steps.map(([number, from], n) => [from, n % every ? "" : n ? String(number) : `step ${number}`]),
+      ...steps.map(([number, from], n) => [from, n % every ? "" : String(number)]),
       ...steps.slice(-1).flatMap(([, , to]) => (to < length ? [[to, ""]] : [])),
     ],
     describe: ([from, value, to], line) => `${duration(from)}${stepAt((from + to) / 2) ? `, step ${stepAt((from + to) / 2)[0]}` : ""}: ${line.name} ${format(value)}`,
@@ -59,7 +59,7 @@ section("metrics", (find) => {
     const gpu = series.find((one) => one.users.includes(parseInt(state.get("gpu_of")))) ?? series.find((one) => one.label === label);
     find("select").value = gpu.label;
     find(".columns").replaceChildren(...METRIC_CHARTS.map((one) => metricChart(one, gpu)));
-    find(".source").textContent = `From ${gpu.source}. The figures beside the titles are means.${gpu.steps.length ? " Dashed lines divide the steps." : " No recorded step lies in this time."}`;
+    find(".source").textContent = `From ${gpu.source}. The figures beside the titles are means.${gpu.steps.length ? " Dashed lines divide the steps, whose numbers stand above." : " No recorded step lies in this time."}`;
   });
   find(".notes").append(...notesOf(notes));
   const shares = { gpu_util_pct: "busy", sm_active_pct: "SMs", tensor_active_pct: "tensor cores", dram_active_pct: "DRAM", throttled_pct: "throttled" };

@@ -1,7 +1,7 @@
 // The timeline's controls: which step and ranks, zooming and panning, and the chosen event.
 const SHORTEST_VIEW_NS = 100;
 const MOST_RANKS = 16;
-const KIND_NAMES = { compute: "kernel", communication: "communication", copy: "copy or memset", range: "range", source: "line of code", operator: "operator", call: "CUDA call", wait: "wait" };
+const KIND_NAMES = { compute: "kernel", communication: "communication", copy: "copy or memset" };
 
 function chosenRanks() {
   const given = (state.get("ranks") ?? "").split(",").filter((word) => /^\d{1,9}$/.test(word)).map(Number);
@@ -63,12 +63,14 @@ section("timeline", (find) => {
       const amount = sum(found) ? [`${text}: ${duration(found[n])}`] : [];
       view.headings[rank] = [rankText(rank), ...rankTags(rankRows.get(rank)), ...amount].join(" \u00b7 ");
     });
-    canvas.ariaLabel = `Timeline of ${stepText(step)}: ${Object.values(view.headings).join("; ")}`;
+    canvas.ariaLabel = `Timeline of ${stepText(step)}: ${present.map((rank) => view.headings[rank]).join("; ")}`;
     showRankChoices(chosen);
     select(null);
     find(".drawn").hidden = !present.length;
     const kinds = new Set(view.rows.flatMap((row) => [...new Set(row.events.map((event) => event.kind))]));
     const keys = Object.entries(KIND_NAMES).filter(([kind]) => kinds.has(kind));
+    const phases = new Set(view.rows.filter((row) => row.lane === "phase").flatMap((row) => row.events.filter(({ kind }) => kind === "phase").map(({ name }) => name)));
+    keys.unshift(...[...phases].map((name) => [`phase-${name}`, name]));
     find(".legend").replaceChildren(...keys.map((key) => swatch(...key)), sum(found) ? swatch("found", "found") : "");
     find(".absent").replaceChildren(...chosen.filter((rank) => !present.includes(rank)).map((rank) => make("p", {}, absentScene(rank, step))));
     const limits = present.flatMap((rank) => {
@@ -81,7 +83,7 @@ section("timeline", (find) => {
 
   watch("timeline", ["step", "ranks", "operators", "find", "from", "to"], () => {
     [view.from, view.to] = within(parseInt(state.get("from")) || 0, parseInt(state.get("to")) || view.length);
-    find(".span").textContent = `${duration(view.to - view.from)} of ${duration(view.length)}`;
+    find(".span").textContent = (view.to - view.from < view.length ? `${duration(view.to - view.from)} of ` : "") + duration(view.length);
     draw();
   });
 

@@ -73,7 +73,7 @@ function drawTimeline(canvas, { rows, from, to, headings, isFound, selected }) {
       const tall = (ROW_HEIGHT - 1) * (event.height ?? 1);
       fill(own, start, row.y + ROW_HEIGHT - 1 - tall, length - (length > 4), tall);
       if (length > 26 && tall > 14) {
-        const name = event.name.replace(/^void |at::native::|\(anonymous namespace\)::/g, "");
+        const name = event.name.replace(event.kind === "source" ? /^\S*\// : KERNEL_NOISE, "");
         const withLength = `${name}  ${duration(event.end - event.start)}`;
         const ink = event.kind === "gap" ? "quiet" : STRONG_KINDS.includes(event.kind) ? "card" : "ink";
         write(withLength.length * 6.4 < length ? withLength : name, start + 4, row.y + ROW_HEIGHT / 2, length - 8, ink);
