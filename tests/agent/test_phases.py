@@ -31,7 +31,7 @@ def milliseconds(marks):
 
 
 PLAIN_LOOP = """
-    import copy, ctypes, functools, gc, json, pickle, threading
+    import copy, ctypes, functools, gc, inspect, json, pickle, threading
     import nvtx
     import safetensors.torch
     from torch import save as save_early
@@ -39,6 +39,9 @@ PLAIN_LOOP = """
     from torch.utils.checkpoint import checkpoint
     from torchdata import nodes
     from torchdata.stateful_dataloader import StatefulDataLoader
+
+    # An older torch lacks this, and saves through the group of one.
+    alone = {"no_dist": True} if "no_dist" in inspect.signature(async_save).parameters else {}
 
     def part(name):
         return torchx_prof.range(f"part {name}")
@@ -79,9 +82,9 @@ PLAIN_LOOP = """
         with part("safetensors"):
             safetensors.torch.save_file(net.state_dict(), "net.safetensors")
         with part("shards"):
-            save_shards(net.state_dict(), checkpoint_id="shards", no_dist=True)
+            save_shards(net.state_dict(), checkpoint_id="shards", **alone)
         with part("async"):
-            async_save(net.state_dict(), checkpoint_id="later", no_dist=True).result()
+            async_save(net.state_dict(), checkpoint_id="later", **alone).result()
         with part("grad"):
             torch.autograd.grad(net[0].weight.sum(), net[0].weight)
         with part("other thread"):
