@@ -76,7 +76,7 @@ function drawTimeline(canvas, { rows, from, to, headings, isFound, selected }) {
         const name = event.name.replace(event.kind === "source" ? /^\S*\// : KERNEL_NOISE, "");
         const withLength = `${name}  ${duration(event.end - event.start)}`;
         const ink = event.kind === "gap" ? "quiet" : STRONG_KINDS.includes(event.kind) ? "card" : "ink";
-        write(withLength.length * 6.4 < length ? withLength : name, start + 4, row.y + ROW_HEIGHT / 2, length - 8, ink);
+        write(pen.measureText(withLength).width <= length - 8 ? withLength : name, start + 4, row.y + ROW_HEIGHT / 2, length - 8, ink);
       }
       if (isFound(event)) outline(event, row, "alert");
     }
