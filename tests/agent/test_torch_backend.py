@@ -86,6 +86,7 @@ def test_memory_snapshot_is_saved_on_a_gpu(start):
         gpu.in_use = lambda: True
         torch.cuda.is_current_stream_capturing = lambda: False
         history = []
+        torch._C._cuda_isHistoryEnabled = lambda: False
         torch._C._cuda_record_memory_history = lambda enabled, *rest: history.append(enabled)
         torch._C._cuda_memorySnapshot = lambda *_: {"segments": [], "device_traces": [list(history)]}
         train(5)
