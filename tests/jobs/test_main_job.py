@@ -87,7 +87,7 @@ def test_the_torch_backend_needs_no_nsys(cluster):
     statuses = [rank.status for rank in succeeded(job).ranks]
     assert statuses == ["not_profiled", "complete", "complete", "not_profiled"]
     assert captured(job.run_dir) == {1: [3, 4, 5], 2: [3, 4, 5]}
-    assert ["aten::addmm" in job.logs(rank, "stderr") for rank in (1, 2)] == [True, False]
+    assert ["top operators" in job.logs(rank, "stderr") for rank in (1, 2)] == [True, False]
     assert {row["step"] for row in job.report().to_json()["tensor_stats"]} == {3, 4, 5}
     assert {"torch", "nsys"} & job.report().facts.keys() == {"torch"}
 
