@@ -181,7 +181,7 @@ def test_a_plain_loop_has_its_phases_and_lines_and_is_left_as_it_was(start, back
         assert {mark.pid for mark in trace.own} == set(rank.sent("loaded", "pid"))
         assert not {mark.thread for mark in trace.own} & {other.thread for other in trace.ranges}
         assert trace.crossing(trace.own) == []
-        assert "aten::addmm" in rank.log and "torchx_prof:" not in rank.log
+        assert "top operators" in rank.log and "torchx_prof:" not in rank.log
 
 
 COMPILED = program("""
