@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from tests.needs import ROOT
-from tests.support.cluster import PATIENCE_S, eventually
+from tests.support.cluster import eventually
 from tests.support.runs import BIN, WAIT_S, run, source_line
 from torchx_prof import load_report
 
@@ -39,7 +39,7 @@ def clone(as_a_user):
         Path(name).symlink_to(ROOT / name)
     Path(".venv").symlink_to(BIN.parent)
     yield
-    assert still_running() == []
+    eventually(lambda: not still_running())
 
 
 def still_running():
@@ -114,7 +114,6 @@ def follow(page):
                 command, *shown = text.removeprefix("$ ").splitlines() if language == "console" else [text]
                 check(command, shown, int(remark == "exits with 1"), job)
         assert job is None, "the walk leaves its job running"
-    eventually(lambda: not still_running(), PATIENCE_S)
 
 
 def test_only_figures_may_differ_from_what_a_walk_shows():
