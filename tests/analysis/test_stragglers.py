@@ -137,7 +137,7 @@ def test_mending_the_latest_rank_saves_only_its_lead_over_the_next(tmp_path):
         ([1], 100, "it works like its peers"),
         ([3], 0, "it works like its peers"),
     ]
-    assert "Mending this alone saves 100 ms a step." in str(report)
+    assert "Fixing this alone saves 100 ms a step." in str(report)
 
 
 def test_a_rank_whose_extra_work_holds_up_nobody_is_not_named(tmp_path):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import torchx_prof
 from tests.report.inputs import MS, NASTY, Kineto, data_parallel, write_job
 from torchx_prof.cli.main import main
 
@@ -58,3 +59,19 @@ def test_an_incomplete_run_does_not_pass(runs, tmp_path, capsys):
 def test_runs_that_cannot_be_compared_are_refused(runs, tmp_path, capsys, trace, message):
     assert main(["diff", runs[0], str(trace.write(tmp_path / "other.json"))]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_phases_are_compared_and_a_share_is_rounded_once(tmp_path):
+    before, after = (
+        write_job(
+            tmp_path / str(ms), data_parallel(1, data=lambda rank, step, ms=ms: ms, compute=lambda *_: 88)
+        )
+        for ms in (10, 8.5464)
+    )
+    change = torchx_prof.diff(before, after)
+    assert [(row["name"], row["change_ns"]) for row in change.to_json()["phases"][:1]] == [
+        ("data", -1_453_600)
+    ]
+    lines = [line.split() for line in str(change).splitlines()]
+    assert "1.5%" in lines[0] and next(line for line in lines if line[:1] == ["step"])[-1] == "-1.5%"
+    assert ["data", "10.0", "ms", "8.55", "ms", "-1.45", "ms", "-14.5%"] in lines

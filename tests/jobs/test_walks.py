@@ -131,7 +131,7 @@ def test_the_demo_names_the_rank_the_phase_the_line_and_the_saving():
     *lines, verdict, page = done.stdout.splitlines()
     source = f"examples/{source_line(EXAMPLE, 'time.sleep', 'download')}"
     assert re.fullmatch(rf"Verdict: Rank 1 on \S+ holds up the others .* in `data` at {source}\.", verdict)
-    assert any(line.startswith("  Mending this alone saves ") for line in lines)
+    assert any(line.startswith("  Fixing this alone saves ") for line in lines)
     assert done.stderr == ""
     page = Path(page.removeprefix("Page: "))
     assert page.is_file() and ", nsys, " in load_report(page.parent).scope
@@ -139,9 +139,9 @@ def test_the_demo_names_the_rank_the_phase_the_line_and_the_saving():
 
 def test_my_job_is_slow():
     follow("my-job-is-slow.md")
-    mended = load_report("prof-runs/mended")
-    assert mended.complete and "download" not in str(mended)
-    assert [f.text for f in mended.findings if f.kind == "straggler" and f.where.phase == "data"] == []
+    fixed = load_report("prof-runs/fixed")
+    assert fixed.complete and "download" not in str(fixed)
+    assert [f.text for f in fixed.findings if f.kind == "straggler" and f.where.phase == "data"] == []
 
 
 def test_my_job_got_slow():

@@ -206,4 +206,4 @@ def test_a_real_recording_keeps_every_table_with_fewer_rows():
 
 def test_the_verdict_is_followed_by_its_saving(tmp_path):
     run = Run(tmp_path, 2).fill(data_parallel(2, data=lambda rank, step: 1 + 40 * rank))
-    assert str(load_report(run.path)).splitlines()[2] == "  Mending this alone saves 40.0 ms a step."
+    assert str(load_report(run.path)).splitlines()[2] == "  Fixing this alone saves 40.0 ms a step."

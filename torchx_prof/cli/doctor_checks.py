@@ -180,7 +180,7 @@ def _kernels(folder: str, trial: Profile, why_not_launched: str) -> Check:
 
 def _window(status: RankStatus) -> Check:
     if status.status != "complete":
-        fix = "mend what the reason names; docs/troubleshooting.md has more"
+        fix = "fix what the reason names; docs/troubleshooting.md has more"
         return Check("window", "failed", f"a trial profile is {status.status}: {status.reason}", fix)
     window = status.windows[0]
     text = f"a trial profile holds {len(window.steps)} of 3 steps, in {window.events} events"
@@ -194,9 +194,7 @@ def _window(status: RankStatus) -> Check:
 def _counters(status: RankStatus, required: bool) -> Check:
     if status.metrics_source == "nsys":
         return Check("counters", "ok", "nsys may read the GPUs' counters")
-    fix = (
-        "until that is mended, jobs sample NVML" if status.metrics_source else "run this on a node with GPUs"
-    )
+    fix = "until that is fixed, jobs sample NVML" if status.metrics_source else "run this on a node with GPUs"
     return Check(
         "counters", "failed" if required else "warning", status.metrics_reason or "there is no GPU", fix
     )

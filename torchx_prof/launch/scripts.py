@@ -31,7 +31,7 @@ def warn_of_missing_scripts(roles: list[Role], working_dir: str) -> None:
     named = dict.fromkeys(commands.python_script([role.entrypoint, *role.args]) for role in roles)
     for script in filter(None, named):
         if not os.path.exists(script) and not os.path.exists(os.path.join(working_dir, script)):
-            say(f"warning: there is no {script!r} here; unless the nodes have it, cancel and mend the path")
+            say(f"warning: there is no {script!r} here; unless the nodes have it, cancel and fix the path")
 
 
 def warn_of_repeated_launchers(roles: list[Role], nodes: int) -> None:

@@ -82,6 +82,8 @@ class Comparison:
             )
             for name in (BREAKDOWN if before.job.has_gpu and after.job.has_gpu else ())
         ]
+        phases = changes(before.phases, after.phases) if before.phases and after.phases else []
+        self.phases = [row for row in phases if row.before_ns or row.after_ns]
         self.averages = {table: changes(_times(before, table), _times(after, table)) for table in TABLES}
 
     @property

@@ -23,6 +23,7 @@ def render_diff(comparison: Comparison, rows: int = 5) -> Iterator[RenderableTyp
     marked = comparison.before.job.marked
     steps = [comparison.step, comparison.mean_step] if marked else [comparison.step]
     sections = [("Per step" if marked else "Per rank", [*steps, *comparison.breakdown])]
+    sections.append(("Phase, mean of all ranks", [row for row in comparison.phases if row.change_ns][:rows]))
     for name, title in TABLE_TITLES.items():
         sections.append((title, [row for row in comparison.averages[name] if row.change_ns][:rows]))
     for title, section in sections:
@@ -62,5 +63,5 @@ def _cells(row: Change) -> list[str]:
     return [
         *("-" if time is None else duration(time) for time in (row.before_ns, row.after_ns)),
         "+" * (row.change_ns > 0) + duration(row.change_ns),
-        share or ("" if row.change_pct is None else f"{row.change_pct:+.1f}%"),
+        share or (f"{100 * row.change_ns / row.before_ns:+.1f}%" if row.before_ns else ""),
     ]

@@ -105,6 +105,7 @@ def diff_document(comparison: Comparison, limit_pct: float | None) -> dict[str, 
         "step": comparison.step,
         "mean_step": comparison.mean_step,
         "breakdown": comparison.breakdown,
+        "phases": comparison.phases,
         "averages": comparison.averages,
     }
 

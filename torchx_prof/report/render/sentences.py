@@ -21,8 +21,8 @@ def saving_words(finding: Finding) -> str:
     if saves is None or abs(saves - finding.lost_ns_per_step) <= 0.1 * finding.lost_ns_per_step:
         return ""
     if saves < 0.01 * finding.lost_ns_per_step:
-        return " Mending this alone saves nothing."
-    return f" Mending this alone saves {duration(saves)}."
+        return " Fixing this alone saves nothing."
+    return f" Fixing this alone saves {duration(saves)}."
 
 
 def ending_lines(report: ReportModel, full: bool, most_groups: int | None = None) -> list[str]:

@@ -109,9 +109,9 @@ def _findings(report: ReportModel, count: int) -> Iterator[Text]:
 
 def _saving(report: ReportModel, saves_ns: int, lost_ns: int) -> str:
     if saves_ns <= 0.01 * lost_ns:
-        return "Mending this alone saves nothing."
+        return "Fixing this alone saves nothing."
     in_all = report.job.steady and not report.job.marked
-    return f"Mending this alone saves {duration(saves_ns)} {'in all' if in_all else 'a step'}."
+    return f"Fixing this alone saves {duration(saves_ns)} {'in all' if in_all else 'a step'}."
 
 
 def _in_brief(finding: Finding) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from torchx_prof.report.comparison import changes
 from torchx_prof.report.render.page.content import job_data
 from torchx_prof.report.render.page.history import history_data
 from torchx_prof.report.render.page.tables import MAX_ROWS
@@ -20,7 +19,6 @@ def diff_content(comparison: Comparison, cut: int) -> dict[str, Any]:
     before, after = comparison.before, comparison.after
     marked = before.job.marked
     steps = [comparison.step, comparison.mean_step] if marked else [comparison.step]
-    phases = changes(before.phases, after.phases) if before.phases and after.phases else []
     tables = {
         name: {"rows": rows[: MAX_ROWS // cut], "count": len(rows), "kept": "the largest changes"}
         for name, rows in comparison.averages.items()
@@ -41,7 +39,7 @@ def diff_content(comparison: Comparison, cut: int) -> dict[str, Any]:
         "data": {
             "sides": [{"side": side, **job_data(report), **_steps(report)} for side, report in sides.items()],
             "step": [*steps, *comparison.breakdown],
-            "phases": [row for row in phases if row.before_ns or row.after_ns],
+            "phases": comparison.phases,
             "averages": tables,
         },
     }

@@ -1,4 +1,8 @@
 // Two runs side by side.
+for (const row of [...data.step, ...data.phases, ...Object.values(data.averages).flatMap((table) => table.rows)]) {
+  // The stored one is rounded already, and rounding it again could differ from the verdict.
+  row.change_pct = row.before_ns ? (100 * row.change_ns) / row.before_ns : null;
+}
 const signed = (format) => (value) => (value > 0 ? "+" : "") + format(value);
 const CHANGE_COLUMNS = [
   ["name", "name", String],
