@@ -29,6 +29,7 @@ def main(run_dir: str, attempt: str) -> int:
     run = RunDir(run_dir)
     key = run_key(run)
     by_hand = f"torchx-prof report {shlex.quote(run_dir)}"
+    lacking = "report"
     try:
         if all(status.status == "not_profiled" for status in run.attempt(int(attempt)).statuses()):
             text = "torchx-prof: no rank was profiled"
@@ -41,15 +42,24 @@ def main(run_dir: str, attempt: str) -> int:
             text = f"{str(report).rstrip()}\n\ntorchx-prof: to see it again: {by_hand}"
             if run_key(run) != key:
                 raise RunFailed(f"{run_dir} was moved or deleted meanwhile")
+            # The page reads traces again, and whatever comes of that must not cost the verdict.
+            _say(text)
+            lacking = "page"
             write_headline(run.attempt(int(attempt)), report.headline)
             _write_page(report, run)
-            text += f"\ntorchx-prof: as a page: {run.html_report}"
+            text = f"torchx-prof: as a page: {run.html_report}"
     except ImportError as error:
-        text = f"torchx-prof: {error.name} is not installed here; for the report, run: {by_hand}"
+        by_hand += " --html report.html" * (lacking == "page")
+        text = f"torchx-prof: {error.name} is not installed here; for the {lacking}, run: {by_hand}"
     except (BadInput, RunFailed, OSError) as error:
-        text = f"torchx-prof: there is no report: {error}"
-    sys.stdout.buffer.write(printable(text).encode(errors="replace") + b"\n")
+        text = f"torchx-prof: there is no {lacking}: {error}"
+    _say(text)
     return 0
+
+
+def _say(text: str) -> None:
+    sys.stdout.buffer.write(printable(text).encode(errors="replace") + b"\n")
+    sys.stdout.buffer.flush()
 
 
 def _write_page(report: Report, run: RunDir) -> None:

@@ -2,6 +2,7 @@
 
 import html
 import re
+from unittest import mock
 from urllib.parse import parse_qsl
 
 import pytest
@@ -13,7 +14,9 @@ from tests.report.page.reading import data_of, logged_run
 from tests.report.runs import Run
 from torchx_prof import load_report
 from torchx_prof.report.render.html import write_html
+from torchx_prof.report.render.page import timeline
 from torchx_prof.report.render.page.choice import choose
+from torchx_prof.workers import closing_report
 
 CASES = [*sorted((ROOT / "tests/data/cases").iterdir()), ROOT / "tests/data/runs/format-1"]
 
@@ -22,22 +25,22 @@ CASES = [*sorted((ROOT / "tests/data/cases").iterdir()), ROOT / "tests/data/runs
 def test_every_finding_leads_to_a_view_that_holds_its_evidence(tmp_path, path):
     report = load_report(path)
     report.write_html(page := tmp_path / "page.html")
-    text, timeline = page.read_text(), data_of(page)["timeline"]
+    text, drawn = page.read_text(), data_of(page)["timeline"]
     links = [re.findall('href="#(.*?)"', part) for part in re.findall('<p class="links">(.*?)</p>', text)]
     assert len(links) == len(report.findings) and all(links)
     for link in (dict(parse_qsl(html.unescape(link))) for own in links for link in own):
         assert f'<section id="{link["view"]}"' in text
         if link["view"] == "timeline":
-            (step,) = (step for step in timeline["steps"] if step["id"] == link["step"])
+            (step,) = (step for step in drawn["steps"] if step["id"] == link["step"])
             assert set(link["ranks"].split(",")) <= step["ranks"].keys()
 
 
 def test_the_timeline_holds_every_kernel_of_its_steps(straggler, straggler_page):
-    timeline = data_of(straggler_page)["timeline"]
+    drawn = data_of(straggler_page)["timeline"]
     for rank in straggler.ranks:
-        for step, told in zip(timeline["steps"], rank.steps, strict=True):
+        for step, told in zip(drawn["steps"], rank.steps, strict=True):
             lane = next(lane for lane in step["ranks"][str(rank.rank)]["lanes"] if "compute" in lane["label"])
-            kinds = [timeline["names"][name][1] for name in lane["name"]]
+            kinds = [drawn["names"][name][1] for name in lane["name"]]
             computed = sum(ns for ns, kind in zip(lane["length"], kinds, strict=True) if kind == "compute")
             assert computed == pytest.approx(told.compute_ns, rel=0.01)
 
@@ -86,6 +89,21 @@ def test_an_export_that_hangs_costs_only_the_single_events(tmp_path, straggler, 
     monkeypatch.setattr(straggler.loaded, "nsys", str(stuck))
     write_html(straggler, page := tmp_path / "page.html", export_s=0.1)
     assert "did not end within 0.1 s" in data_of(page)["timeline"]["steps"][0]["ranks"]["1"]["coarse"]
+
+
+def test_a_page_that_fails_at_the_end_of_a_job_does_not_cost_the_verdict(tmp_path, capfd, monkeypatch):
+    run = Run(tmp_path / "run", 2).fill(data_parallel(2, data=lambda rank, step: 1 + 30 * rank))
+    (run.path / "report.html").mkdir()
+    with mock.patch.object(closing_report.gc, "disable"):
+        closing_report.main(str(run.path), "0")
+        printed = capfd.readouterr().out
+        assert printed.startswith("Rank 1 on node1 holds up") and "there is no page: " in printed
+        (run.path / "report.html").rmdir()
+        monkeypatch.setattr(timeline, "read_traces", mock.Mock(side_effect=MemoryError))
+        with pytest.raises(MemoryError):
+            closing_report.main(str(run.path), "0")
+    assert capfd.readouterr().out.startswith("Rank 1 on node1 holds up")
+    assert not list(run.path.glob("*report*"))
 
 
 def test_a_choice_takes_the_unusual_and_fills_up_evenly():

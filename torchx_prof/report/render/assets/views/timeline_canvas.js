@@ -1,6 +1,8 @@
 // Draws the timeline's rows. The work depends on the number of events, and never on the width.
 const [ROW_HEIGHT, HEADING_HEIGHT, LANE_LABEL_HEIGHT, AXIS_HEIGHT] = [19, 30, 15, 20];
 const [GUTTER, NARROW, LEAST_WIDTH] = [144, 620, 40];
+// Some browsers leave a larger canvas blank.
+const [MOST_PIXELS, LONGEST_SIDE] = [16e6, 16e3];
 const STRONG_KINDS = ["compute", "communication", "copy"];
 
 // With as many digits as tell this time from one that is `precision` later.
@@ -26,12 +28,13 @@ function drawTimeline(canvas, { rows, from, to, headings, isFound, selected }) {
   const width = Math.max(canvas.parentElement.clientWidth, LEAST_WIDTH);
   const narrow = width < NARROW;
   const [left, height] = [narrow ? 0 : GUTTER, layOut(rows, narrow)];
-  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  const scale = Math.min(devicePixelRatio, Math.sqrt(MOST_PIXELS / (width * height)), LONGEST_SIDE / height);
+  Object.assign(canvas, { width: width * scale, height: height * scale });
   canvas.style.height = `${height}px`;
   const [pen, theme, colours] = [canvas.getContext("2d"), getComputedStyle(canvas), {}];
   const colour = (name) => (colours[name] ??= theme.getPropertyValue(`--${name}`).trim());
   const x = (time) => left + ((time - from) / (to - from)) * (width - left);
-  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.scale(scale, scale);
   pen.textBaseline = "middle";
 
   function write(text, px, py, room, ink, weight = 400) {
