@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from torchx_prof.errors import BadInput, RunFailed
 from torchx_prof.rundir import pulse, step_log
+from torchx_prof.rundir.facts import RunFacts
 from torchx_prof.rundir.folder import RunDir
 from torchx_prof.rundir.headline import write_headline
 from torchx_prof.rundir.held import run_key
@@ -65,6 +66,5 @@ def _say(text: str) -> None:
 def _write_page(report: Report, run: RunDir) -> None:
     from torchx_prof.report.render.html import write_html
 
-    options = run.manifest.get("options")
-    report.loaded.nsys = options.get("nsys") if isinstance(options, dict) else None
+    report.loaded.nsys = RunFacts.from_manifest(run.manifest).options.get("nsys")
     write_html(report, run.html_report, _MOST_TRACE_BYTES, _EXPORT_S)

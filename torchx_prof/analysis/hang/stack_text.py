@@ -18,9 +18,9 @@ _STATES = {
 }
 
 
-def stack_lines(groups: list[StackGroup], full: bool, most_groups: int | None = None) -> Iterator[str]:
+def stack_lines(groups: list[StackGroup], full: bool) -> Iterator[str]:
     """`full` adds every group, frame, thread, helper and GPU."""
-    shown = groups[: most_groups if full else _GROUPS]
+    shown = groups if full else groups[:_GROUPS]
     for group in shown:
         hosts = group.hosts[0] if len(group.hosts) == 1 else plural(len(group.hosts), "host")
         count = f" ({len(group.ranks):,})" if len(group.ranks) > 4 else ""

@@ -25,8 +25,8 @@ def saving_words(finding: Finding) -> str:
     return f" Fixing this alone saves {duration(saves)}."
 
 
-def ending_lines(report: ReportModel, full: bool, most_groups: int | None = None) -> list[str]:
-    return list(stack_lines(ending_groups(report), full, most_groups))
+def ending_lines(report: ReportModel, full: bool) -> list[str]:
+    return list(stack_lines(ending_groups(report), full))
 
 
 def ending_groups(report: ReportModel) -> list[StackGroup]:

@@ -152,6 +152,11 @@ class Focus:
         return sorted(whole, key=self.step_ns.__getitem__)[(len(whole) - 1) // 2]
 
 
+def step_order(key: StepKey) -> tuple[int, int]:
+    number, uses = key
+    return uses, number or 0
+
+
 def step_id(key: StepKey) -> str:
     """As it stands in the page's address. A restarted program uses a step's number again."""
     number, uses = key

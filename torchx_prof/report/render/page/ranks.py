@@ -9,7 +9,7 @@ from torchx_prof.analysis.job.memory import rank_memory
 from torchx_prof.analysis.job.tables import mean_phases
 from torchx_prof.report.model import BREAKDOWN
 from torchx_prof.report.render.page.choice import choose
-from torchx_prof.report.render.page.focus import Focus, step_id
+from torchx_prof.report.render.page.focus import Focus, step_id, step_order
 
 if TYPE_CHECKING:
     from torchx_prof.analysis.job.model import Rank
@@ -30,7 +30,7 @@ def rank_data(report: ReportModel, focus: Focus, cut: int) -> dict[str, Any]:
     numbered = {rank.rank: rank for rank in job.ranks if rank.rank is not None}
     shown = _shown_ranks(report, focus, numbered, MAX_RANKS // cut)
     traced = [rank for rank in shown if rank in job.steps]
-    keys = sorted({key for rank in traced for key in job.steps[rank]}, key=lambda k: (k[1], k[0] or 0))
+    keys = sorted({key for rank in traced for key in job.steps[rank]}, key=step_order)
     keys = [key for key in keys if (key[0] is not None) == job.marked]
     room = max(_FEWEST_STEPS, min(_MAX_STEPS, _MAX_CELLS // max(len(traced), 1)) // cut)
     longest = sorted(focus.step_ns, key=focus.step_ns.__getitem__, reverse=True)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from torchx_prof.analysis.steps import median
 from torchx_prof.analysis.units import size
 from torchx_prof.report.load.trace_file import read_traces
-from torchx_prof.report.render.page.focus import Focus, step_id
+from torchx_prof.report.render.page.focus import Focus, step_id, step_order
 from torchx_prof.report.render.page.lanes import KINDS, Scene, TraceLanes, summary_scene
 from torchx_prof.report.render.page.scene_json import event_count, scene_json
 from torchx_prof.traces.model import Numbering, Unreadable
 
 if TYPE_CHECKING:
-    from torchx_prof.analysis.job.rank_step import StepKey
+    from torchx_prof.analysis.job.rank_step import RankStep, StepKey
     from torchx_prof.report.model import ReportModel
     from torchx_prof.summary.model import WindowSummary
 
@@ -32,19 +32,15 @@ class Timeline:
         self._report, self._focus = report, focus
         self._bytes_left, self._limit, self._export_s = trace_bytes, trace_bytes, export_s
         self._scenes: dict[StepKey, dict[int, Scene]] = {key: {} for key in focus.steps}
-        job, wanted = report.job, defaultdict(list)
-        for key in focus.steps:
-            for rank in focus.ranks:
-                if step := job.steps[rank].get(key):
-                    wanted[step.window].append(rank)
-        # The other steps of those windows cost no more reading, so they come too while there is room.
-        for window, (rank, *_) in wanted.items():
-            for key, step in job.steps[rank].items():
+        steps = report.job.steps
+        rank_of = {steps[r][key].window: r for key in focus.steps for r in focus.ranks if key in steps[r]}
+        by_files: dict[tuple[str, ...], dict[WindowSummary, int]] = defaultdict(dict)
+        for window, rank in rank_of.items():
+            by_files[tuple(report.loaded.sources.get(window, ()))][window] = rank
+            # The window's other steps cost no more reading, so they come too while there is room.
+            for key, step in steps[rank].items():
                 if step.window is window and len(self._scenes) < _MAX_STEPS:
                     self._scenes.setdefault(key, {})
-        by_files: dict[tuple[str, ...], dict[WindowSummary, int]] = defaultdict(dict)
-        for window, (rank, *_) in wanted.items():
-            by_files[tuple(report.loaded.sources.get(window, ()))][window] = rank
         for files, windows in by_files.items():
             self._read(files, windows)
 
@@ -71,7 +67,7 @@ class Timeline:
             for key, step in self._steps_in(window, rank):
                 self._scenes[key][rank] = summary_scene(step, because)
 
-    def _steps_in(self, window: WindowSummary, rank: int) -> list[tuple[StepKey, Any]]:
+    def _steps_in(self, window: WindowSummary, rank: int) -> list[tuple[StepKey, RankStep]]:
         steps = self._report.job.steps[rank]
         return [(key, steps[key]) for key in self._scenes if key in steps and steps[key].window is window]
 
@@ -91,7 +87,7 @@ class Timeline:
                 rooms |= {(key, rank): counts[key, rank] for rank in scenes}
                 spare -= needed
         steps = []
-        for key in sorted({key for key, _ in rooms}, key=lambda key: (key[1], key[0] or 0)):
+        for key in sorted({key for key, _ in rooms}, key=step_order):
             starts, basis = self._starts(key)
             scenes = self._scenes[key]
             ranks = {r: {"start": starts[r], **scene_json(scenes[r], rooms[key, r], names)} for r in scenes}
